@@ -1,0 +1,22 @@
+"""What differs between the supported versions of JAX."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def split_consts(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """The open jaxpr and its constants. Before 0.11, only a `ClosedJaxpr` holds constants."""
+    return (jaxpr.jaxpr, list(jaxpr.consts)) if hasattr(jaxpr, "consts") else (jaxpr, [])
+
+
+def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
+    """How many operands of a scan are constants, and how many are carried. 0.11 made them a tree."""
+    if "num_consts" in params:
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
+def must_stay_a_call(jit_params: Mapping[str, Any]) -> bool:
+    """Whether the user told XLA when to inline a `jit`. `inline` is a bool before 0.11."""
+    return getattr(jit_params["inline"], "name", "").startswith("XLA")

@@ -1,0 +1,112 @@
+"""From Python functions and jaxprs to graphs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import Literal
+
+from ampjax.core import compat
+from ampjax.core.graph import CallPrimitive, Graph, Node, Value
+from ampjax.core.origin import Origin
+
+_JAX = os.path.dirname(jax.__file__) + os.sep
+
+# The parameters that hold each call's bodies. Any other primitive with a jaxpr inside is opaque.
+_BODIES = {
+    "jit": ("jaxpr",),
+    "scan": ("jaxpr",),
+    "while": ("cond_jaxpr", "body_jaxpr"),
+    "cond": ("branches",),
+    "remat2": ("jaxpr",),
+    "shard_map": ("jaxpr",),
+    "custom_jvp_call": ("call_jaxpr",),
+    "custom_vjp_call": ("call_jaxpr",),
+}
+
+
+def trace(fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
+    """The graph of `fn` on arrays or avals, and the structure of its result."""
+    jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return from_jaxpr(jaxpr), jax.tree.structure(shapes)
+
+
+def from_jaxpr(jaxpr: Any, library_call: Origin | None = None) -> Graph:
+    """The graph of a jaxpr, with plain calls inlined."""
+    inputs = [Value(v.aval) for v in compat.split_consts(jaxpr)[0].invars]
+    nodes: list[Node] = []
+    return Graph(inputs, nodes, _inline(jaxpr, inputs, nodes, None, library_call))
+
+
+def splice(fn: Callable[..., Any], inputs: Sequence[Value], origin: Origin, nodes: list[Node]) -> list[Value]:
+    """Appends to `nodes` what `fn` does to `inputs`, as if written at `origin`. Returns its results."""
+    with origin.context.manager:
+        jaxpr = jax.make_jaxpr(fn)(*(v.aval for v in inputs))
+    return _inline(jaxpr, inputs, nodes, origin, origin)
+
+
+def _inline(
+    closed: Any, args: Sequence[Value], nodes: list[Node], call: Origin | None, library_call: Origin | None
+) -> list[Value]:
+    jaxpr, consts = compat.split_consts(closed)
+    env = dict(zip(jaxpr.invars, args, strict=True))
+    env.update((v, Value(v.aval, const=c)) for v, c in zip(jaxpr.constvars, consts, strict=True))
+
+    def read(atom: Any) -> Value:
+        return Value(atom.aval, const=atom.val) if isinstance(atom, Literal) else env[atom]
+
+    for eqn in jaxpr.eqns:
+        stack = eqn.source_info.name_stack
+        # JAX caches the bodies of its own functions, whose tracebacks then show their first caller.
+        traceback = library_call.traceback if library_call else eqn.source_info.traceback
+        origin = Origin(traceback, call.name_stack + stack if call else stack, eqn.ctx)
+        inputs = [read(atom) for atom in eqn.invars]
+        if (body := _plain_call(eqn)) is None:
+            node = _node(eqn, inputs, origin, library_call)
+            nodes.append(node)
+            outputs = node.outputs
+        elif library_call or _is_from_jax(body):
+            outputs = _inline(body, inputs, nodes, origin, origin)
+        else:
+            if eqn.primitive.name == "jit":
+                stack = origin.name_stack.transform("jit").extend(eqn.params["name"])
+                origin = Origin(traceback, stack, eqn.ctx)
+            outputs = _inline(body, inputs, nodes, origin, None)
+        env.update(zip(eqn.outvars, outputs, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _node(eqn: Any, inputs: list[Value], origin: Origin, library_call: Origin | None) -> Node:
+    name = eqn.primitive.name
+    node = Node.of(eqn.primitive, inputs, [v.aval for v in eqn.outvars], origin, **eqn.params)
+    node.effectful = bool(eqn.effects) or any(v.dtype is None for v in (*inputs, *node.outputs))
+    own = isinstance(eqn.primitive, CallPrimitive)
+    for key in ("jaxpr",) if own else _BODIES.get(name, ()):
+        for body in eqn.params[key] if name == "cond" else [eqn.params[key]]:
+            hidden = library_call or own or (name.startswith("custom_") and _is_from_jax(body))
+            node.bodies.append(from_jaxpr(body, origin if hidden else None))
+    if name == "scan":
+        consts, carry = compat.scan_counts(eqn.params)
+        node.params = {key: eqn.params[key] for key in ("length", "reverse", "unroll")}
+        node.params.update(num_consts=consts, num_carry=carry)
+    return node
+
+
+def _plain_call(eqn: Any) -> Any:
+    """The body of a call that means nothing but "run this", or None."""
+    params = eqn.params
+    if eqn.primitive.name in ("closed_call", "eval_jaxpr"):
+        return params["call_jaxpr"] if "call_jaxpr" in params else params["jaxpr"]
+    if eqn.primitive.name != "jit" or compat.must_stay_a_call(params):
+        return None
+    shardings = (*params["in_shardings"], *params["out_shardings"])
+    placed = any(isinstance(s, jax.sharding.Sharding) for s in shardings)
+    laid_out = any(layout is not None for layout in (*params["in_layouts"], *params["out_layouts"]))
+    return None if placed or laid_out or params["compiler_options_kvs"] else params["jaxpr"]
+
+
+def _is_from_jax(jaxpr: Any) -> bool:
+    return (compat.split_consts(jaxpr)[0].debug_info.func_filename or "").startswith(_JAX)

@@ -1,0 +1,16 @@
+"""What every pass is given besides the graph."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ampjax.core.graph import Value
+from ampjax.core.origin import Decision
+from ampjax.policy import Policy
+
+
+@dataclasses.dataclass
+class Context:
+    policy: Policy  # Of the whole function: `policy.at(origin)` adds an equation's scopes.
+    paths: dict[Value, str] = dataclasses.field(default_factory=dict)  # Of inputs, as "params/dense/kernel".
+    decisions: list[Decision] = dataclasses.field(default_factory=list)
