@@ -75,10 +75,11 @@ class Workload:
         # This generator compiles much faster than the default, once for each of hundreds of weights.
         key = jax.random.key(seed, impl="unsafe_rbg")
         variables = self.model.init(key, jnp.zeros((1, *self.input_shape[1:]), self.input_dtype))
-        params = variables["params"]
-        return State(
-            params, variables.get("batch_stats", {}), self.optimizer.init(params) if self.train else ()
-        )
+        params, batch_stats = variables["params"], variables.get("batch_stats", {})
+        if self.train:
+            return State(params, batch_stats, self.optimizer.init(params))
+        # Fresh statistics make batch norm the identity, which would hide a variant that drops them.
+        return State(params, jax.tree.map(lambda s: s + 0.1 * jnp.cos(jnp.arange(s.size)), batch_stats), ())
 
     @property
     def input_dtype(self) -> type:

@@ -1,0 +1,109 @@
+"""A variant is one way to run a workload; its runner holds what was compiled."""
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from benchmarks import device_time, tuned
+from benchmarks.timing import temporary_bytes, timed
+from benchmarks.workloads import Batch, State, Tree, Workload
+
+PEERS = {"float32": "float32", "flax": "Flax bf16", "tuned": "hand-tuned JAX", "torch": "torch.compile"}
+
+
+class Outcome(NamedTuple):
+    """The first step's loss and gradients; in inference, no loss and the logits."""
+
+    loss: float | None
+    values: Tree
+
+
+class Runner(Protocol):
+    compile_seconds: float
+    temporary_bytes: int | None
+
+    def __call__(self) -> object: ...
+
+    def first_outcome(self) -> Outcome: ...
+
+    def kernel_times(self) -> list[device_time.Kernel]: ...
+
+
+def jit_for(variant: str) -> Callable[..., Callable]:
+    """`jax.jit` for a peer, and `amp_jit` with its options for a variant such as "O2:dtype=float16"."""
+    if variant in PEERS:
+        return jax.jit
+    from ampjax import amp_jit
+
+    level, *settings = variant.split(":")
+    options = {}
+    for setting in settings:
+        name, equals, value = setting.partition("=")
+        if not equals:
+            raise ValueError(f"{setting!r} is not of the form option=value")
+        options[name] = ast.literal_eval(value) if value in ("True", "False", "None") else value
+    return partial(amp_jit, level=level, **options)
+
+
+@dataclass
+class SharedState:
+    """All JAX variants take turns on one state: a copy each would not fit on a GPU beside float32's step."""
+
+    init: Callable[[], State]
+    current: State | None = None
+
+    def reset(self) -> State:
+        self.current = None
+        self.current = self.init()
+        return self.current
+
+
+class JaxRunner:
+    """Construction traces and lowers. `compile` is apart, because it can run in a thread."""
+
+    def __init__(self, variant: str, workload: Workload, shared: SharedState, batch: Batch) -> None:
+        if variant == "tuned":
+            batch = tuned.hand_tuned_batch(workload, batch)
+            if not workload.train:
+                shared = SharedState(
+                    partial(jax.jit(tuned.fold_batch_norm, static_argnums=0), workload.model, shared.current)
+                )
+                shared.reset()
+            workload = tuned.hand_tuned(workload)
+        elif variant == "flax":
+            workload = tuned.flax_half(workload)
+        self._workload, self._shared, self._batch = workload, shared, batch
+
+        jit = jit_for(variant)
+        step = jit(workload.train_step, donate_argnums=0) if workload.train else jit(workload.predict)
+        self._lowered, self.compile_seconds = timed(lambda: step.lower(shared.current, batch))  # type: ignore[attr-defined]
+        self.temporary_bytes: int | None = None
+
+    def compile(self) -> "JaxRunner":
+        self._compiled, seconds = timed(self._lowered.compile)
+        self.compile_seconds += seconds
+        self.temporary_bytes = temporary_bytes(self._compiled)
+        return self
+
+    def __call__(self) -> jax.Array:
+        result = self._compiled(self._shared.current, self._batch)
+        if self._workload.train:
+            self._shared.current, result = result
+        return result
+
+    def first_outcome(self) -> Outcome:
+        self._shared.reset()
+        result = np.asarray(self(), np.float32)
+        if not self._workload.train:
+            return Outcome(None, result)
+        return Outcome(float(result), self._workload.first_gradients(self._shared.current))
+
+    def kernel_times(self) -> list[device_time.Kernel]:
+        if jax.default_backend() == "gpu":
+            return device_time.gpu_kernels(self)
+        return device_time.cpu_kernels(self, self._compiled)

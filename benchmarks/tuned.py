@@ -1,0 +1,83 @@
+"""What people do to the workloads by hand: Flax's `dtype=`, and then a performance engineer's changes."""
+
+from dataclasses import replace
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from benchmarks.models import ConvNorm, Decoder, ResNet
+from benchmarks.workloads import Batch, State, Workload
+
+HALF = jnp.bfloat16
+
+
+def flax_half(workload: Workload) -> Workload:
+    return replace(workload, model=workload.model.clone(dtype=HALF))
+
+
+def hand_tuned(workload: Workload) -> Workload:
+    """Flax bf16 with flash attention, a padded vocabulary, no gather in the loss, and NHWC."""
+    model = workload.model.clone(dtype=HALF)
+    if isinstance(model, ResNet):
+        model = model.clone(layout="NHWC", conv_norm=ConvNorm if workload.train else FoldedConvNorm)
+    else:
+        model = model.clone(attention=library_attention)
+    if isinstance(model, Decoder):
+        model = model.clone(embed=PaddedEmbed)
+    return replace(workload, model=model, loss=cross_entropy_without_gather)
+
+
+def hand_tuned_batch(workload: Workload, batch: Batch) -> Batch:
+    """The input pipeline delivers NHWC, outside the timed step."""
+    inputs, labels = batch
+    if isinstance(workload.model, ResNet):
+        inputs = inputs.transpose([workload.model.layout.index(axis) for axis in "NHWC"])
+    return inputs, labels
+
+
+def library_attention(q: Array, k: Array, v: Array, *, causal: bool) -> Array:
+    on_gpu = jax.default_backend() == "gpu"
+    return jax.nn.dot_product_attention(
+        q, k, v, is_causal=causal, implementation="cudnn" if on_gpu else "xla"
+    )
+
+
+def cross_entropy_without_gather(logits: Array, labels: Array) -> Array:
+    logits = logits.astype(jnp.float32)
+    picked = jnp.where(jnp.arange(logits.shape[-1]) == labels[..., None], logits, 0).sum(axis=-1)
+    return (jax.nn.logsumexp(logits, axis=-1) - picked).mean()
+
+
+class PaddedEmbed(nn.Embed):
+    """Pads the output projection to a multiple of 128. Masking the extra logits keeps the loss."""
+
+    def attend(self, query: Array) -> Array:
+        padding = -self.num_embeddings % 128
+        if not padding:
+            return super().attend(query)
+        logits = query @ jnp.pad(self.embedding.astype(query.dtype), ((0, padding), (0, 0))).T
+        return jnp.where(jnp.arange(logits.shape[-1]) < self.num_embeddings, logits, -jnp.inf)
+
+
+class FoldedConvNorm(ConvNorm):
+    """Takes the weights that `fold_batch_norm` makes."""
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        return self.convolve(x) + self.param("bias", nn.initializers.zeros, self.features)
+
+
+def fold_batch_norm(model: ResNet, state: State) -> State:
+    """Folds each norm into its convolution and casts the weights: done once, outside the timed call."""
+    params = dict(state.params)
+    other_axes = [i for i, axis in enumerate(model.kernel_layout) if axis != "O"]
+    for name, stats in state.batch_stats.items():
+        norm, stats = params[name]["norm"], stats["norm"]
+        scale = norm["scale"] * jax.lax.rsqrt(stats["var"] + nn.BatchNorm.epsilon)
+        params[name] = {
+            "kernel": params[name]["kernel"] * jnp.expand_dims(scale, other_axes),
+            "bias": norm["bias"] - stats["mean"] * scale,
+        }
+    return State(jax.tree.map(lambda weight: weight.astype(HALF), params), {}, ())
