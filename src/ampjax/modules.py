@@ -1,0 +1,156 @@
+"""Carrying NNX and Equinox modules across a trace, which takes only pytrees of arrays.
+
+Neither library is imported: a module can only exist once the user has imported its library.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+_TAG = "ampjax"
+_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """A leaf of an Equinox module that is not an array."""
+
+    value: Any
+    kind: type  # 1 and True are equal, but must not share a trace.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Split:
+    """An NNX object. Variables that it shares with an earlier argument stay with that argument."""
+
+    leaves: list[Any]
+    graphdef: Any = dataclasses.field(metadata={"static": True})
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Unchanged:
+    """Stands for an NNX argument's array, which it would be a waste to copy into the result."""
+
+    argument: int
+    leaf: int
+
+
+def _nnx() -> Any:
+    return sys.modules.get("flax.nnx")
+
+
+def _is_nnx(x: Any) -> bool:
+    return (nnx := _nnx()) is not None and isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def is_module(x: Any) -> bool:
+    equinox = sys.modules.get("equinox")
+    return _is_nnx(x) or (equinox is not None and isinstance(x, equinox.Module))
+
+
+def contains_modules(tree: Any) -> bool:
+    return any(map(is_module, jax.tree.leaves(tree, is_leaf=is_module)))
+
+
+def _is_packed(x: Any) -> bool:
+    return isinstance(x, _Static | _Split)
+
+
+def _pack(tree: Any) -> tuple[Any, list[_Split]]:
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_module)
+    splits = []
+    with _nnx().split_context(_TAG) if _nnx() else contextlib.nullcontext() as context:
+        for i, leaf in enumerate(leaves):
+            if _is_nnx(leaf):
+                graphdef, arrays = context.flatten(leaf, with_paths=False)
+                leaves[i] = _Split(arrays, graphdef)
+                splits.append(leaves[i])
+            elif is_module(leaf):
+                leaves[i] = jax.tree.map(lambda x: x if isinstance(x, _ARRAYS) else _Static(x, type(x)), leaf)
+    return structure.unflatten(leaves), splits
+
+
+def _unpack(tree: Any, *, inner: bool, tag: str | None = _TAG) -> tuple[Any, list[Any]]:
+    leaves, structure = jax.tree.flatten(tree, is_leaf=_is_packed)
+    merged = []
+    with _nnx().merge_context(tag, inner) if _nnx() else contextlib.nullcontext() as context:
+        for i, leaf in enumerate(leaves):
+            if isinstance(leaf, _Split):
+                leaves[i] = context.unflatten(leaf.graphdef, leaf.leaves)
+                merged.append(leaves[i])
+            elif isinstance(leaf, _Static):
+                leaves[i] = leaf.value
+    return structure.unflatten(leaves), merged
+
+
+@contextlib.contextmanager
+def packed(args: Any, kwargs: Any) -> Iterator[tuple[Any, Any, Callable[..., Any]]]:
+    """The caller's side: arguments as pytrees, and a function that finishes the call.
+
+    Given what `call_unpacked` returned, that function updates NNX arguments in place (unless
+    `update=False`) and returns the user's result.
+    """
+    with _nnx().update_context(_TAG) if _nnx() else contextlib.nullcontext():
+        (args, kwargs), splits = _pack((args, kwargs))
+
+        def restore(x: Any) -> Any:
+            return splits[x.argument].leaves[x.leaf] if isinstance(x, _Unchanged) else x
+
+        def finish(returned: tuple[Any, Any], update: bool = True) -> Any:
+            result, updates = returned
+            updates = [_Split([restore(x) for x in split.leaves], split.graphdef) for split in updates]
+            return _unpack((updates, result), inner=False, tag=_TAG if update else None)[0][1]
+
+        yield args, kwargs, finish
+
+
+def call_unpacked(
+    fn: Callable[..., Any], args: Any, kwargs: Any, donated: Collection[int | str]
+) -> tuple[Any, Any]:
+    """The traced side: calls `fn` on real modules, and returns its result and their new state."""
+    before = _splits((args, kwargs))
+    given_up = [x for key, x in (*enumerate(args), *kwargs.items()) if key in donated]
+    consumed = {id(x) for x in jax.tree.leaves(given_up)}
+    unchanged = {
+        id(x): _Unchanged(i, j)
+        for i, split in enumerate(before)
+        for j, x in enumerate(split.leaves)
+        if id(x) not in consumed
+    }
+    (args, kwargs), objects = _unpack((args, kwargs), inner=True)
+    (after, result), _ = _pack((objects, fn(*args, **kwargs)))
+    after = [_Split([unchanged.get(id(x), x) for x in split.leaves], split.graphdef) for split in after]
+    # Writing nothing back is faster, and lets a transformed function close over the module.
+    untouched = not _splits(result) and all(
+        new.graphdef.with_no_outer_index() == old.graphdef.with_no_outer_index()
+        and all(
+            isinstance(x, _Unchanged) and x == unchanged.get(id(y)) for x, y in zip(new.leaves, old.leaves)
+        )  # noqa: B905
+        for old, new in zip(before, after, strict=True)
+    )
+    return result, [] if untouched else after
+
+
+def _splits(tree: Any) -> list[_Split]:
+    return [x for x in jax.tree.leaves(tree, is_leaf=_is_packed) if isinstance(x, _Split)]
+
+
+def leaf_paths(tree: Any) -> dict[int, str]:
+    """The path of each array in a tree that may hold modules, by the array's `id`."""
+    paths: dict[int, str] = {}
+    for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_nnx):
+        path = jax.tree_util.keystr(keys, simple=True, separator="/")
+        for inner, variable in _nnx().flatten(leaf)[1] if _is_nnx(leaf) else [((), leaf)]:
+            for array in jax.tree.leaves(variable):
+                paths.setdefault(id(array), "/".join([path, *map(str, inner)]))
+    return paths
