@@ -14,17 +14,13 @@ from contextlib import contextmanager
 import jax
 
 from benchmarks import agreement, device_time
-from benchmarks.runners import PEERS, JaxRunner, Runner, SharedState, jit_for
+from benchmarks.runners import PEERS, JaxRunner, Runner, SharedState, jit_for, label
 from benchmarks.timing import hardware, table, time_interleaved
 from benchmarks.workloads import SIZES, WORKLOADS, Workload
 
 
 def say(text: str = "") -> None:
     print(text, flush=True)
-
-
-def label(variant: str) -> str:
-    return PEERS.get(variant, f"ampjax {variant}")
 
 
 class Comparison:

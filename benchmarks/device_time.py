@@ -41,16 +41,23 @@ def gpu_kernel_class(name: str) -> str:
 def gpu_kernels(run: Callable[[], object]) -> list[Kernel]:
     """Milliseconds per call of `run`. XLA's numbered copies of a kernel are added up."""
     totals: defaultdict[str, float] = defaultdict(float)
-    for name, ms in _event_times(run, plane="/device:GPU", line="Stream").items():
-        totals[re.sub(r"[_.]\d+$", "", name)] += ms
+    for name, start, end in _events(run, plane="/device:GPU", line="Stream"):
+        totals[re.sub(r"[_.]\d+$", "", name)] += (end - start) / CALLS
     return [Kernel(name, gpu_kernel_class(name), ms) for name, ms in totals.items()]
 
 
 def cpu_kernels(run: Callable[[], object], compiled: jax.stages.Compiled) -> list[Kernel]:
     """The same for a CPU, where a fusion's name says nothing and its class is read from the HLO."""
     classes = _instruction_classes(compiled.as_text() or "")
-    events = _event_times(run, plane="/host:CPU", line="")
-    return [Kernel(name, classes[name], ms) for name, ms in events.items() if name in classes]
+    totals: defaultdict[str, float] = defaultdict(float)
+    started: dict[str, float] = {}
+    # An instruction's own event ends when it hands its work to the thread pool; a marker gives the true end.
+    for name, start, _ in _events(run, plane="/host:CPU", line=""):
+        if name in classes:
+            started[name] = start
+        elif (name := name.removeprefix("end: ")) in started:
+            totals[name] += (start - started.pop(name)) / CALLS
+    return [Kernel(name, classes[name], ms) for name, ms in totals.items()]
 
 
 def _instruction_classes(hlo: str) -> dict[str, str]:
@@ -70,7 +77,8 @@ def _instruction_classes(hlo: str) -> dict[str, str]:
     return classes
 
 
-def _event_times(run: Callable[[], object], *, plane: str, line: str) -> dict[str, float]:
+def _events(run: Callable[[], object], *, plane: str, line: str) -> list[tuple[str, float, float]]:
+    """Names with start and end times in milliseconds, in order of starting."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
@@ -78,9 +86,12 @@ def _event_times(run: Callable[[], object], *, plane: str, line: str) -> dict[st
             for _ in range(CALLS):
                 jax.block_until_ready(run())
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
-    totals: defaultdict[str, float] = defaultdict(float)
-    for device in profile.planes:
-        for thread in device.lines if device.name.startswith(plane) else ():
-            for event in thread.events if thread.name.startswith(line) else ():
-                totals[event.name] += event.duration_ns / 1e6 / CALLS
-    return totals
+    events = [
+        (event.name, event.start_ns / 1e6, event.end_ns / 1e6)
+        for device in profile.planes
+        if device.name.startswith(plane)
+        for thread in device.lines
+        if thread.name.startswith(line)
+        for event in thread.events
+    ]
+    return sorted(events, key=lambda event: event[1])

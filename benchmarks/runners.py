@@ -4,7 +4,7 @@ import ast
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -34,14 +34,18 @@ class Runner(Protocol):
     def kernel_times(self) -> list[device_time.Kernel]: ...
 
 
-def jit_for(variant: str) -> Callable[..., Callable]:
+def label(variant: str) -> str:
+    return PEERS.get(variant, f"ampjax {variant}")
+
+
+def jit_for(variant: str) -> Callable[..., Any]:
     """`jax.jit` for a peer, and `amp_jit` with its options for a variant such as "O2:dtype=float16"."""
     if variant in PEERS:
         return jax.jit
     from ampjax import amp_jit
 
     level, *settings = variant.split(":")
-    options = {}
+    options: dict[str, Any] = {}
     for setting in settings:
         name, equals, value = setting.partition("=")
         if not equals:
@@ -55,7 +59,7 @@ class SharedState:
     """All JAX variants take turns on one state: a copy each would not fit on a GPU beside float32's step."""
 
     init: Callable[[], State]
-    current: State | None = None
+    current: Tree = None
 
     def reset(self) -> State:
         self.current = None
@@ -81,7 +85,7 @@ class JaxRunner:
 
         jit = jit_for(variant)
         step = jit(workload.train_step, donate_argnums=0) if workload.train else jit(workload.predict)
-        self._lowered, self.compile_seconds = timed(lambda: step.lower(shared.current, batch))  # type: ignore[attr-defined]
+        self._lowered, self.compile_seconds = timed(lambda: step.lower(shared.current, batch))
         self.temporary_bytes: int | None = None
 
     def compile(self) -> "JaxRunner":

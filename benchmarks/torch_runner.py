@@ -11,7 +11,7 @@ from benchmarks import device_time
 from benchmarks.runners import Outcome
 from benchmarks.timing import timed
 from benchmarks.torch_models import FORWARD
-from benchmarks.workloads import ADAMW, SGD, Batch, State, Workload
+from benchmarks.workloads import ADAMW, SGD_MOMENTUM, Batch, State, Workload
 
 
 class TorchRunner:
@@ -90,13 +90,11 @@ class TorchRunner:
         return [1, 0] if path[-1].key == "kernel" else list(range(weight.ndim))
 
     def _make_optimizer(self) -> torch.optim.Optimizer:
-        weights = jax.tree.leaves(self._weights)
+        weights, rate = jax.tree.leaves(self._weights), self._workload.learning_rate
         if self._workload.uses_sgd:
-            return torch.optim.SGD(weights, SGD["learning_rate"], SGD["momentum"], fused=True)
+            return torch.optim.SGD(weights, rate, SGD_MOMENTUM, fused=True)
         betas = ADAMW["b1"], ADAMW["b2"]
-        return torch.optim.AdamW(
-            weights, ADAMW["learning_rate"], betas, weight_decay=ADAMW["weight_decay"], fused=True
-        )
+        return torch.optim.AdamW(weights, rate, betas, weight_decay=ADAMW["weight_decay"], fused=True)
 
     def _outcome(self) -> Outcome:
         result = self._result.detach().float().cpu().numpy()

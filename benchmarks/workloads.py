@@ -17,8 +17,8 @@ Tree = Any
 Batch = tuple[Any, Any]
 
 SIZES = ("full", "cpu", "tiny")
-ADAMW = {"learning_rate": 1e-4, "b1": 0.9, "b2": 0.999, "weight_decay": 1e-4}
-SGD = {"learning_rate": 1e-2, "momentum": 0.9}
+ADAMW = {"b1": 0.9, "b2": 0.999, "weight_decay": 1e-4}
+SGD_MOMENTUM = 0.9
 
 
 class State(NamedTuple):
@@ -39,6 +39,7 @@ class Workload:
     input_shape: tuple[int, ...]
     train: bool = True
     loss: Callable[[Array, Array], Array] = cross_entropy
+    learning_rate: optax.ScalarOrSchedule = 1e-4
 
     def train_step(self, state: State, batch: Batch) -> tuple[State, Array]:
         inputs, labels = batch
@@ -61,7 +62,9 @@ class Workload:
 
     @property
     def optimizer(self) -> optax.GradientTransformation:
-        return optax.sgd(**SGD) if self.uses_sgd else optax.adamw(**ADAMW)
+        if self.uses_sgd:
+            return optax.sgd(self.learning_rate, SGD_MOMENTUM)
+        return optax.adamw(self.learning_rate, **ADAMW)
 
     def first_gradients(self, state: State) -> Tree:
         """The gradients of the one step that led to `state`, read from the optimizer's momentum.
