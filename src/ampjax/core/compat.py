@@ -20,3 +20,8 @@ def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
 def must_stay_a_call(jit_params: Mapping[str, Any]) -> bool:
     """Whether the user told XLA when to inline a `jit`. `inline` is a bool before 0.11."""
     return getattr(jit_params["inline"], "name", "").startswith("XLA")
+
+
+def is_annotated(context: Any) -> bool:
+    """Whether an equation has XLA metadata, or `compute_on` placed it. In 0.12 that is a call instead."""
+    return bool(context.xla_metadata or getattr(context, "compute_type", None))

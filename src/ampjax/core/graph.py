@@ -144,8 +144,8 @@ class Graph:
                 live.update(node.inputs)
         self.nodes = kept[::-1]
 
-    def sort(self) -> None:
-        """Restores a runnable order after an edit, moving nodes no more than it must."""
+    def dependencies(self) -> tuple[list[int], defaultdict[int, list[int]]]:
+        """By position: how many nodes each must wait for, and which nodes wait for it."""
         position = {node: i for i, node in enumerate(self.nodes)}
         waits_for, followers, last_effect = [], defaultdict(list), None
         for i, node in enumerate(self.nodes):
@@ -156,6 +156,11 @@ class Graph:
             waits_for.append(len(before))
             for j in before:
                 followers[j].append(i)
+        return waits_for, followers
+
+    def sort(self) -> None:
+        """Restores a runnable order after an edit, moving nodes no more than it must."""
+        waits_for, followers = self.dependencies()
         ready, order = [i for i, count in enumerate(waits_for) if not count], []
         while ready:
             i = heapq.heappop(ready)
