@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import difflib
 import enum
+import functools
 import textwrap
 import threading
 import warnings
@@ -254,7 +255,7 @@ class Policy:
             policy = policy.overridden(overrides)
         return policy
 
-    @property
+    @functools.cached_property
     def lists(self) -> OpLists:
         return self.base_lists._moved(self.allow, self.block)
 

@@ -52,6 +52,11 @@ class Origin:
         return transposes > 0
 
     @property
+    def recomputed(self) -> bool:
+        """Whether it is a forward equation that remat runs again."""
+        return _RECOMPUTED in self.scopes and not self.backward
+
+    @property
     def source(self) -> str:
         """The innermost line of the user's own code, as `file:line:column (function)`."""
         info = source_info_util.SourceInfo(self.traceback, self.name_stack)

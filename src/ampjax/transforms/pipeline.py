@@ -11,7 +11,7 @@ from ampjax.core.graph import Graph
 from ampjax.core.walker import evaluate
 from ampjax.layout import choice as layout
 from ampjax.policy import DECIDED
-from ampjax.transforms import groups, patterns
+from ampjax.transforms import groups, patterns, precision, recompute
 from ampjax.transforms.context import Context
 
 Run = Callable[[Graph, Context, Sequence[Any]], Sequence[Any]]
@@ -25,6 +25,24 @@ def run(graph: Graph, context: Context, args: Sequence[Any]) -> list[Any]:
 
 
 def rewrite(graph: Graph, context: Context) -> None:
+    """Patterns see the float32 program. Layout needs each convolution's dtype, and changes the graph."""
     patterns.apply(graph, context)
-    layout.apply(graph, context.policy, context.decisions, lambda n: True, lambda g: None)
-    groups.apply(graph, context)
+    plan = precision.Plan(graph, context)
+    plan.user.warn_of_unmatched_globs()
+
+    def finish_candidate(candidate: Graph) -> None:
+        paths = {
+            new: context.paths.get(old, "") for old, new in zip(graph.inputs, candidate.inputs, strict=True)
+        }
+        scratch = Context(context.policy, paths)
+        _finish(precision.Plan(candidate, scratch), scratch)
+
+    if layout.apply(graph, context.policy, context.decisions, plan.is_half, finish_candidate):
+        plan = precision.Plan(graph, context)
+    _finish(plan, context)
+
+
+def _finish(plan: precision.Plan, context: Context) -> None:
+    precision.apply(plan, context)
+    groups.apply(plan.program.graph, context)
+    recompute.apply(plan.program.graph, context.policy)

@@ -1,0 +1,200 @@
+"""A matmul or convolution with half operands, whose derivatives are such products too.
+
+Plain casts would not do: JAX transposes a cast into a half cotangent, which flushes to zero in
+float16 and rounds a weight's gradient. So this is a primitive, linear in each operand.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from ampjax.core.graph import Node
+from ampjax.core.primitives import PRODUCTS
+from ampjax.core.tracing import trace
+from ampjax.core.walker import bind, evaluate
+from ampjax.ops.scaling import lacks_range, scaled
+
+F32 = jnp.dtype("float32")
+
+
+class Operand(NamedTuple):
+    scale: bool = False  # Its magnitude is unknown, as a cotangent's is, and `dtype` lacks range.
+    round_gradient: bool = False  # Its gradient may leave the product in half.
+
+
+@dataclasses.dataclass(frozen=True)
+class Product:
+    """A float32 product, and how it is narrowed."""
+
+    primitive: Primitive
+    params: tuple[tuple[str, Any], ...]
+    dtype: Any
+    round_result: bool
+    operands: tuple[Operand, Operand]
+
+    @classmethod
+    def of(cls, node: Node, dtype: Any, round_result: bool, operands: Sequence[Operand]) -> Product:
+        lhs, rhs = operands
+        # A scaled result has no headroom to be rounded in.
+        round_result &= not (lhs.scale or rhs.scale)
+        return cls(node.primitive, tuple(node.params.items()), dtype, round_result, (lhs, rhs))
+
+    @property
+    def result_dtype(self) -> Any:
+        """A float16 result is widened again, because a float16 value would have a float16 cotangent."""
+        return self.dtype if self.round_result and not lacks_range(self.dtype) else F32
+
+    def as_written(self, *args: Any, accumulate: Any = F32) -> Any:
+        return self.primitive.bind(*args, **dict(self.params, preferred_element_type=accumulate))
+
+    def __call__(self, *args: Any) -> jax.Array:
+        return _product_p.bind(*args, product=self, jaxpr=_plain.trace(self, *map(jax.typeof, args)).jaxpr)
+
+    def __repr__(self) -> str:
+        return f"{self.primitive.name}:{self.dtype}"
+
+
+def _cached(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
+    """Traces a function once for each set of types: layers repeat."""
+    return functools.partial(jax.jit, static_argnums=static_argnums, inline=True)
+
+
+@_cached(0)
+def _plain(product: Product, *args: Any) -> jax.Array:
+    narrowed, factors = list(args), []
+    for i, operand in enumerate(product.operands):
+        if operand.scale:
+            narrowed[i], factor = scaled(args[i], product.dtype)
+            factors.append(factor)
+        else:
+            narrowed[i] = lax.convert_element_type(args[i], product.dtype)
+    result = product.as_written(*narrowed, accumulate=product.dtype if product.round_result else F32)
+    return functools.reduce(jnp.multiply, factors, result.astype(product.result_dtype))
+
+
+def _derived(
+    product: Product,
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    roles: Sequence[Operand],
+    round_result: bool,
+) -> Any:
+    """Runs `fn`, a float32 transformation of the product, with the product in it narrowed.
+
+    JAX's own rules thus supply the dimension numbers. `roles` describes the first two `args`.
+    """
+    avals = [jax.typeof(x) for x in args]
+    graph, _ = trace(fn, *(aval.update(dtype=F32, weak_type=False) for aval in avals[:2]), *avals[2:])
+    role = dict(zip(graph.inputs, roles, strict=False))
+
+    def step(node: Node, operands: list[Any]) -> Sequence[Any]:
+        if node.name in PRODUCTS:
+            narrowed = Product.of(node, product.dtype, round_result, [role[v] for v in node.inputs[:2]])
+            return [narrowed(*operands)]
+        if known := [role[v] for v in node.inputs if v in role]:
+            role.update(dict.fromkeys(node.outputs, known[0]))
+        if node.name in _POLYMORPHIC:
+            return bind(node, operands)
+        return bind(
+            node, [x.astype(v.dtype) if v in role else x for v, x in zip(node.inputs, operands, strict=True)]
+        )
+
+    return evaluate(graph, args, step)[0]
+
+
+_POLYMORPHIC = frozenset({"transpose", "reshape", "rev", "squeeze"})
+
+
+@_cached(0, 1, 2)
+def _gradient(product: Product, i: int, aval: Any, cotangent: Any, other: Any, *rest: Any) -> jax.Array:
+    """The cotangent of operand `i`, which has type `aval`."""
+
+    def transposed(cotangent: Any, other: Any, *rest: Any) -> Any:
+        def linear(x: Any) -> Any:
+            return product.as_written(*((other, x) if i else (x, other)), *rest)
+
+        return jax.linear_transpose(linear, aval.update(dtype=F32, weak_type=False))(cotangent)[0]
+
+    roles = Operand(lacks_range(product.dtype), round_gradient=True), product.operands[1 - i]
+    gradient = _derived(
+        product, transposed, (cotangent, other, *rest), roles, product.operands[i].round_gradient
+    )
+    return gradient.astype(aval.dtype)
+
+
+def _transpose(cotangent: Any, *args: Any, product: Product, jaxpr: Any) -> list[Any]:
+    i = 0 if ad.is_undefined_primal(args[0]) else 1
+    gradients: list[Any] = [None] * len(args)
+    if type(cotangent) is not ad.Zero:
+        gradients[i] = _gradient(product, i, args[i].aval, cotangent, args[1 - i], *args[2:])
+    return gradients
+
+
+def _tangent(product: Product, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+    narrow, terms = lacks_range(product.dtype), []
+    for i in (0, 1):
+        if isinstance(tangents[i], ad.Zero | jax.custom_derivatives.SymbolicZero):
+            continue
+        args, roles = list(primals), list(product.operands)
+        args[i], roles[i] = tangents[i], roles[i]._replace(scale=narrow)
+        if not narrow:  # The other operand is what the backward pass saves.
+            args[1 - i] = lax.convert_element_type(args[1 - i], product.dtype)
+        rounds = product.round_result and not narrow
+        terms.append(dataclasses.replace(product, round_result=rounds, operands=(roles[0], roles[1]))(*args))
+    return functools.reduce(jnp.add, terms)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _with_derivative(product: Product, value: Any, *args: Any) -> Any:
+    """`value`, which is the product of `args`, with that product's derivative."""
+    return value
+
+
+def _with_derivative_jvp(product: Product, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    return _with_derivative(product, *primals), _tangent(product, primals[1:], tangents[1:])
+
+
+_with_derivative.defjvp(_with_derivative_jvp, symbolic_zeros=True)
+
+
+def _jvp(primals: Any, tangents: Any, *, product: Product, jaxpr: Any) -> tuple[Any, Any]:
+    # The plain version is inlined so that remat policies, which look for JAX's primitives, find it.
+    (value,) = jaxpr_as_fun(jaxpr)(*map(lax.stop_gradient, primals))
+    return _with_derivative(product, value, *primals), _tangent(product, primals, tangents)
+
+
+def _batch(args: Any, axes: Any, *, product: Product, jaxpr: Any) -> tuple[Any, int]:
+    batched = jax.vmap(product.as_written, tuple(axes))
+    result = _derived(product, batched, args, product.operands, product.round_result)
+    return result.astype(product.result_dtype), 0
+
+
+def _run(*args: Any, product: Product, jaxpr: Any) -> Any:
+    return jaxpr_as_fun(jaxpr)(*args)[0]
+
+
+_product_p = Primitive("half_product")
+_product_p.def_impl(_run)
+_product_p.def_abstract_eval(lambda *avals, product, jaxpr: jaxpr.out_avals[0])
+mlir.register_lowering(_product_p, mlir.lower_fun(_run, multiple_results=False))
+ad.primitive_jvps[_product_p] = _jvp
+ad.primitive_transposes[_product_p] = _transpose
+batching.primitive_batchers[_product_p] = _batch
+
+
+@jax.custom_jvp
+def cast_earlier(half: jax.Array, wide: jax.Array) -> jax.Array:
+    """`half`, a copy of `wide` made outside a loop, standing in for it with a float32 derivative."""
+    return half.astype(wide.dtype)
+
+
+cast_earlier.defjvp(lambda primals, tangents: (cast_earlier(*primals), tangents[1]))

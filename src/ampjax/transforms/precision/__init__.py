@@ -1,0 +1,6 @@
+"""Mixed precision: `Plan` decides, `apply` carries it out."""
+
+from ampjax.transforms.precision.plan import Plan
+from ampjax.transforms.precision.rewrite import apply
+
+__all__ = ["Plan", "apply"]

@@ -1,0 +1,101 @@
+"""What the user's options settle before any analysis: levels, op lists and `keep_f32`."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import functools
+import warnings
+from collections.abc import Iterable, Mapping
+
+from ampjax.core.fused import FusedProduct
+from ampjax.core.graph import Node, Value
+from ampjax.core.primitives import PRODUCTS
+from ampjax.policy import DEFAULT_LISTS, Level, user_scopes
+from ampjax.transforms.precision.program import Program, is_product
+from ampjax.transforms.precision.roles import Roles
+
+
+class UserChoices:
+    """`wide` maps the nodes that must stay float32 to the reason; `half` holds those forced to half."""
+
+    def __init__(self, program: Program, roles: Roles, globs: tuple[str, ...], paths: Mapping[Value, str]):
+        self._globs, self._matched = globs, set[str]()
+        self._seen = set(paths.values())
+        self._match = functools.cache(self._matching_glob)
+        self.wide: dict[Node, str] = {}
+        self.half: set[Node] = set()
+        self.kept_values = self._kept_weights(program, roles, paths)
+        for node in (*program.calls, *program.nodes):
+            if reason := self._why_wide(program, node):
+                self.wide[node] = reason
+            elif any(self._is_allowed(program, n) for n in (node, *program.enclosing[node])):
+                self.half.add(node)
+
+    def _why_wide(self, program: Program, node: Node) -> str | None:
+        policy, name = program.policy[node], _listed_name(node)
+        if policy.decided:
+            return "another decorated function has decided"
+        if policy.level == Level.O0:
+            return "the level is O0"
+        if self._globs and (glob := self._match("/".join(user_scopes(program.origin[node])))):
+            return f"keep_f32 {glob!r} matches its scope"
+        if not node.bodies and (kept := next((v for v in node.inputs if v in self.kept_values), None)):
+            return f"keep_f32 {self.kept_values[kept]!r} matches its weight"
+        for listed in (name, *(call.name for call in program.enclosing[node])):
+            if listed in policy.lists.unsupported:
+                return f"{listed} is in the unsupported list"
+            if listed in policy.block or listed in policy.lists.block - DEFAULT_LISTS.block:
+                return f"{listed} is in the block list"
+        if name in PRODUCTS and name not in policy.lists.allow:
+            return f"{name} is not in the allow list"
+        return None
+
+    def _is_allowed(self, program: Program, node: Node) -> bool:
+        """Whether the user put the op in the allow list. The defaults there yield to the analysis."""
+        policy, name = program.policy[node], _listed_name(node)
+        return name in policy.allow or (name in policy.lists.allow and name not in DEFAULT_LISTS.allow)
+
+    def _kept_weights(self, program: Program, roles: Roles, paths: Mapping[Value, str]) -> dict[Value, str]:
+        """Matching weights, and what is made of them before they meet an activation or a product."""
+        kept: dict[Value, str] = {}
+        for weight, path in paths.items():
+            if glob := self._match(path):
+                reached = program.downstream(
+                    [weight],
+                    lambda node: not is_product(node) and roles.in_forward_pass(node),
+                    lambda value, size=weight.size: value not in roles.activations and value.size <= size,  # type: ignore[misc]
+                )
+                kept |= dict.fromkeys(reached, glob)
+        return kept
+
+    def _matching_glob(self, path: str) -> str | None:
+        """A glob matches any run of whole components, so "router" and "*/router" both find one anywhere."""
+        self._seen.add(path)
+        found = [glob for glob in self._globs if fnmatch.fnmatchcase(f"//{path}/", f"*/{glob.strip('/')}/*")]
+        self._matched.update(found if path else ())
+        return found[0] if found and (path or set(found[0]) == {"*"}) else None
+
+    def warn_of_unmatched_globs(self) -> None:
+        for glob in self._globs:
+            if glob not in self._matched:
+                near = _near_misses(glob, self._seen)
+                hint = f"The nearest are {', '.join(map(repr, near))}." if near else "There are none."
+                warnings.warn(
+                    f"keep_f32 {glob!r} matches no name scope and no path of an argument. {hint} "
+                    "Weights that a function closes over have no path.",
+                    stacklevel=2,
+                )
+
+
+def _listed_name(node: Node) -> str:
+    return "dot_general" if isinstance(node.primitive, FusedProduct) else node.name
+
+
+def _near_misses(glob: str, paths: Iterable[str]) -> list[str]:
+    word = glob.strip("*/")
+
+    def likeness(path: str) -> float:
+        return max(difflib.SequenceMatcher(None, word, part).ratio() for part in (path, *path.split("/")))
+
+    return sorted(sorted(filter(None, paths)), key=likeness, reverse=True)[:3]

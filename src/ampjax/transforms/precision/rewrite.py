@@ -1,0 +1,225 @@
+"""Carries out a plan: retypes values, inserts casts and narrows products."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ampjax.core import calls, compat
+from ampjax.core.fused import FusedProduct
+from ampjax.core.graph import Graph, Macro, Node, Value
+from ampjax.core.origin import Origin
+from ampjax.core.primitives import ELEMENTWISE
+from ampjax.core.tracing import from_jaxpr, splice
+from ampjax.core.walker import evaluate
+from ampjax.ops.product import Operand, Product, cast_earlier
+from ampjax.ops.scaling import lacks_range
+from ampjax.policy import Level, Policy
+from ampjax.transforms.context import Context
+from ampjax.transforms.precision.forms import Form
+from ampjax.transforms.precision.plan import Plan
+from ampjax.transforms.precision.program import COPIES, F32, operand_positions, operands
+
+
+def apply(plan: Plan, context: Context, in_rule: bool = False) -> None:
+    context.decisions.extend(plan.decisions())
+    for call in plan.program.calls:
+        if call.name in calls.CUSTOM_DERIVATIVES and _may_narrow_rules(plan, call):
+            call.rewrite_rule = functools.partial(_rewrite_rule, context.policy, plan.program.origin[call])
+    # A loop constant in a rule may be a tangent, and nothing nonlinear may touch those.
+    _Rewriter(plan, hoists=not in_rule).rewrite(plan.program.graph)
+
+
+def _may_narrow_rules(plan: Plan, call: Node) -> bool:
+    """A rule is analysed alone, so it stays as written if anything round its call asks for float32."""
+    inside = [node for node, _ in call.bodies[0].walk()]
+    choices = [plan.forms[node] for node in inside if node in plan.forms]
+    return not (
+        call in plan.user.wide
+        or any(choice.form == Form.FLOAT32 and not choice.for_speed for choice in choices)
+        or any(v in plan.sensitivity.exact for v in call.outputs)
+        or any(v in plan.user.kept_values for v in call.inputs)
+    )
+
+
+def _rewrite_rule(policy: Policy, call: Origin, graph: Graph, kind: str) -> None:
+    if kind == "bwd":
+        call = dataclasses.replace(call, name_stack=call.name_stack.transform("transpose"))
+    context = Context(policy)
+    apply(Plan(graph, context, call), context, in_rule=True)
+
+
+class _Rewriter:
+    def __init__(self, plan: Plan, hoists: bool):
+        self._plan, self._stored = plan, plan.storage.stored
+        self._traced = {value: value.aval for value in self._stored}
+        self._products = {node: self._narrowed(node) for node in plan.forms if plan.is_half(node)}
+        loops = [call for call in plan.program.calls if hoists and call.name in calls.LOOPS]
+        self._early_casts = {loop: self._constants_to_cast(loop) for loop in loops}
+        for value, dtype in self._stored.items():
+            value.aval = value.aval.update(dtype=dtype, weak_type=False)
+
+    def rewrite(self, graph: Graph, results: Sequence[Any] | None = None, call: Node | None = None) -> None:
+        """Rewrites a graph so that it returns the types `results`, by default those it was traced with."""
+        nodes, casts = [], dict[tuple[Value, Any], Value]()
+
+        def cast(value: Value, aval: Any, origin: Origin) -> Value:
+            if value.dtype == getattr(aval, "dtype", None) or value.dtype is None:
+                return value
+            if (value, aval) not in casts:
+                nodes.append(_cast_node(value, aval, origin))
+                casts[value, aval] = nodes[-1].output
+            return casts[value, aval]
+
+        for node in graph.nodes:
+            node.inputs = [cast(v, aval, node.origin) for v, aval in self._input_types(node)]
+            if node.bodies:
+                self._rewrite_call(node, nodes)
+            elif node in self._products:
+                node.primitive, node.params = self._products[node]
+            elif node in self._plan.storage.half_ops:
+                _retype_params(node, self._plan.storage.half_ops[node])
+            else:
+                nodes.append(node)
+                nodes.extend(self._round_outputs(node))
+                continue
+            nodes.append(node)
+        results = results or [self._traced.get(v, v.aval) for v in graph.outputs]
+        for i, (value, aval) in enumerate(zip(graph.outputs, results, strict=True)):
+            if near := value.node or call:
+                graph.outputs[i] = cast(value, aval, near.origin)
+        graph.nodes = nodes
+
+    def _input_types(self, node: Node) -> list[tuple[Value, Any]]:
+        """Each input of a node, with the type in which the node takes it."""
+        types = [self._traced.get(v, v.aval) for v in node.inputs]
+        if node.name in ("scan", "remat2"):
+            inside = node.bodies[0].inputs
+            types = [
+                v.aval if x in self._stored else t for v, t, x in zip(node.inputs, types, inside, strict=True)
+            ]
+        elif node in self._products:
+            for i in operand_positions(node):
+                if node.inputs[i].dtype == self._plan.program.policy[node].dtype:
+                    types[i] = node.inputs[i].aval
+        elif (dtype := self._plan.storage.half_ops.get(node)) is not None:
+            types = [self._half_type(v, t, node, dtype) for v, t in zip(node.inputs, types, strict=True)]
+        return list(zip(node.inputs, types, strict=True))
+
+    def _half_type(self, value: Value, traced: Any, node: Node, dtype: Any) -> Any:
+        if traced.dtype != F32:
+            return traced
+        if node.name in ELEMENTWISE and value.const is None:
+            traced = node.output.aval  # Broadcast before the cast, so that a gradient is summed in float32.
+        return traced.update(dtype=dtype, weak_type=False)
+
+    def _round_outputs(self, node: Node) -> list[Node]:
+        """Casts, for the results of a float32 node that are stored in half."""
+        casts = []
+        for i, value in enumerate(node.outputs):
+            if value in self._stored:
+                node.outputs[i] = Value(self._traced[value], node)
+                value.node = _cast_node(node.outputs[i], value.aval, node.origin)
+                value.node.outputs = [value]
+                casts.append(value.node)
+        return casts
+
+    def _rewrite_call(self, call: Node, nodes: list[Node]) -> None:
+        for body in call.bodies:
+            results = None
+            if call.name in ("scan", "remat2"):
+                results = [
+                    self._traced.get(inner, inner.aval).update(dtype=outer.dtype, weak_type=False)
+                    if outer in self._stored
+                    else self._traced.get(inner, inner.aval)
+                    for inner, outer in zip(body.outputs, call.outputs, strict=True)
+                ]
+            self.rewrite(body, results, call)
+        for inside, dtype in self._early_casts.get(call, {}).items():
+            _cast_before_loop(call, inside, dtype, nodes)
+
+    def _constants_to_cast(self, loop: Node) -> dict[Value, Any]:
+        """The constants of a loop that only half products read, which need not be cast on each iteration."""
+        program, found = self._plan.program, {}
+        for _, inside in calls.loop_constants(loop):
+            copies = set(program.downstream([inside], lambda node: node.name in COPIES))
+            readers = program.consumers(inside)
+            dtypes = {program.policy[node].dtype for node in readers}
+            escapes = not copies.isdisjoint(loop.bodies[-1].outputs) or inside in self._plan.roles.cotangents
+            narrowed = all(
+                node in self._products and copies.intersection(node.inputs) <= set(operands(node))
+                for node in readers
+            )
+            if inside.dtype == F32 and len(dtypes) == 1 and narrowed and not escapes:
+                found[inside] = dtypes.pop()
+        return found
+
+    def _narrowed(self, node: Node) -> tuple[Any, dict[str, Any]]:
+        """The primitive and parameters of a product with half operands."""
+        plan, policy = self._plan, self._plan.program.policy[node]
+        dtypes = tuple(self._stored.get(v, v.dtype) for v in node.outputs)
+        if isinstance(node.primitive, FusedProduct):
+            fn = functools.partial(_with_result_dtypes, node.primitive.fn, dtypes)
+            return dataclasses.replace(node.primitive, fn=fn), {**node.params, "dtype": policy.dtype}
+        if policy.level == Level.O3:
+            return Macro(node.name, functools.partial(_all_half, node.primitive, policy.dtype)), node.params
+        scaled = [False, False]
+        if node in plan.program.backward and lacks_range(policy.dtype):
+            scaled = [v in plan.roles.cotangents for v in operands(node)]
+            scaled = scaled if any(scaled) else [True, True]  # The cotangent is an argument: either one.
+        roles = [
+            Operand(s, plan.forms.rounds_gradient(node, v)) for s, v in zip(scaled, node.inputs, strict=False)
+        ]
+        product = Product.of(node, policy.dtype, plan.forms[node].form == Form.HALF, roles)
+        return Macro("half_product", lambda *args: [product(*args)]), {}
+
+
+def _cast_node(value: Value, aval: Any, origin: Origin) -> Node:
+    if value.shape != aval.shape:
+        return Node.of(_BROADCAST_AND_CAST, [value], [aval], origin, shape=aval.shape, dtype=aval.dtype)
+    params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
+    return Node.of(lax.convert_element_type_p, [value], [aval], origin, **params)
+
+
+_BROADCAST_AND_CAST = Macro(
+    "broadcast_and_cast", lambda x, shape, dtype: [jnp.broadcast_to(x, shape).astype(dtype)]
+)
+
+
+def _with_result_dtypes(fn: Any, dtypes: Sequence[Any], /, *args: Any, **params: Any) -> list[Any]:
+    return [x if x.dtype == d else x.astype(d) for x, d in zip(fn(*args, **params), dtypes, strict=True)]
+
+
+def _all_half(primitive: Any, dtype: Any, /, lhs: Any, rhs: Any, *rest: Any, **params: Any) -> list[Any]:
+    lhs, rhs = (lax.convert_element_type(x, dtype) for x in (lhs, rhs))
+    return [primitive.bind(lhs, rhs, *rest, **{**params, "preferred_element_type": dtype})]
+
+
+def _retype_params(node: Node, dtype: Any) -> None:
+    """Updates the parameters that name float32, for a node that now runs in half."""
+    if node.name == "convert_element_type":
+        node.params = {**node.params, "new_dtype": dtype, "weak_type": False}
+    elif (combiner := node.params.get("update_jaxpr")) is not None:
+        scalars = [v.aval.update(dtype=dtype) for v in combiner.invars]
+        retraced = jax.make_jaxpr(lambda *args: evaluate(from_jaxpr(combiner), args))(*scalars)
+        node.params = {**node.params, "update_jaxpr": compat.split_consts(retraced)[0]}
+
+
+def _cast_before_loop(loop: Node, inside: Value, dtype: Any, nodes: list[Node]) -> None:
+    body = loop.bodies[-1]
+    outside = next(old for old, new in calls.loop_constants(loop) if new is inside)
+    (half,) = splice(lambda x: lax.stop_gradient(x).astype(dtype), [outside], loop.origin, nodes)
+    origin = body.nodes[0].origin
+    stand_in = Node.of(_CAST_EARLIER, [], [inside.aval], origin)
+    body.substitute({inside: stand_in.output})
+    stand_in.inputs = [calls.add_loop_constant(loop, half), inside]
+    body.nodes.insert(0, stand_in)
+
+
+_CAST_EARLIER = Macro("cast_earlier", lambda half, wide: [cast_earlier(half, wide)])
