@@ -1,8 +1,20 @@
+"""Which layout a function gets: the one asked for, the device's rule, or the fastest when timed."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
 from collections.abc import Callable
+from typing import Any
 
 from ampjax.core.graph import Graph, Node
-from ampjax.core.origin import Decision
-from ampjax.policy import Policy
+from ampjax.core.origin import Decision, Origin
+from ampjax.layout import convolution
+from ampjax.layout.measure import CannotMeasure, measure
+from ampjax.layout.rewrite import relayout
+from ampjax.layout.sites import Request
+from ampjax.policy import Level, Policy
+from ampjax.tuning import cache
 
 
 def apply(
@@ -17,4 +29,75 @@ def apply(
     `is_half` says whether the precision pass will run a convolution in half. `finish` runs the
     remaining passes on a graph with the same inputs, in place, so that a candidate can be timed.
     """
-    return False
+    if policy.layout is None or not _has_convolution(graph):
+        return False
+    request = Request({}, _scope_test(policy))
+    if not (found := request.convolutions(graph)):
+        return False
+    layouts, reason = _choose(graph, policy, request, [conv for conv, _ in found], is_half, finish)
+    request = request._replace(layouts=layouts)
+    for conv, origin in found:
+        layout = request.layout_of(conv)
+        written = layout is None or convolution.is_in(conv, layout)
+        choice = f"{layout}, as written" if layout and written else layout or "as written"
+        decisions.append(Decision("layout", conv.name, choice, reason, origin))
+    transposes = relayout(graph, request) if layouts else None
+    for node, origin in transposes or ():
+        shapes = f"{node.inputs[0].shape} to {node.output.shape}"
+        decisions.append(Decision("layout", "transpose", shapes, "it is needed in both orders", origin))
+    return transposes is not None
+
+
+def _has_convolution(graph: Graph) -> bool:
+    return any(convolution.is_convolution(n) or any(map(_has_convolution, n.bodies)) for n in graph.nodes)
+
+
+def _scope_test(policy: Policy) -> Callable[[Origin], bool]:
+    if policy.layout_alone:  # Its own O0 does not turn "auto" off, but a scope's does.
+        policy = dataclasses.replace(policy, level=Policy().in_current_scopes().level)
+
+    def acts_at(origin: Origin) -> bool:
+        here = policy.at(origin)
+        return here.layout is not None and (here.layout != "auto" or here.level != Level.O0)
+
+    return acts_at
+
+
+def _choose(
+    graph: Graph,
+    policy: Policy,
+    request: Request,
+    convs: list[Node],
+    is_half: Callable[[Node], bool],
+    finish: Callable[[Graph], None],
+) -> tuple[dict[str, str], str]:
+    """A layout for each kind of convolution that gets one, and why."""
+    if policy.layout in convolution.LAYOUTS:
+        return dict.fromkeys(convolution.KINDS, policy.layout), f"layout={policy.layout!r}"
+    halves = [is_half(conv) or conv.inputs[0].dtype.itemsize < 4 for conv in convs]
+    note = ""
+    if policy.layout == "measure":
+        settings = f"{policy.level} {policy.dtype} fuse={policy.fuse} {halves}"
+        try:
+            if measured := measure(graph, request, finish, settings, policy.may_measure):
+                return measured
+            note = "not measured yet; "
+        except CannotMeasure as error:
+            note = f"not measured, as {error}; "
+            if policy.may_measure:
+                warnings.warn(f'layout="measure" falls back to "auto", as {error}.', stacklevel=2)
+    layout, reason = device_rule(cache.device(), any(halves))
+    return dict.fromkeys(convolution.KINDS, layout) if layout else {}, note + reason
+
+
+def device_rule(device: Any, half: bool) -> tuple[str | None, str]:
+    """What "auto" does, and why. docs/layout.md has the evidence."""
+    if device.platform == "cpu":
+        return "NHWC", "XLA's CPU convolutions are channels last"
+    if device.platform != "gpu":
+        return None, f"no rule has been measured on a {device.platform}"
+    if half:
+        return "NHWC", "tensor cores read half convolutions channels last"
+    if str(device.compute_capability).partition(".")[0] in map(str, range(9, 20)):
+        return "NHWC", "XLA runs float32 convolutions channels last from Hopper on"
+    return None, "XLA picks the layout of float32 convolutions on this GPU"
