@@ -75,12 +75,15 @@ def main():
         for dtype in ("bfloat16", "float16"):
             model = amp_jit(resnet18, level=level, dtype=dtype, compiler_options=TRUE_ROUNDING)
             logits = np.asarray(model(weights, images))
-            same = np.sum(logits.argmax(axis=-1) == expected.argmax(axis=-1))
+            changed = np.flatnonzero(logits.argmax(axis=-1) != expected.argmax(axis=-1))
             print(
-                f"{level} {dtype:8}  float32's top-1 on {same} of {len(images)} photos, "
+                f"{level} {dtype:8}  float32's top-1 on {len(images) - len(changed)} of {len(images)} photos, "
                 f"logits within {np.abs(logits - expected).max():.3f}, "
                 f"{half_share(model, weights, images):.1%} of multiply-adds in half"
             )
+            for photo in changed:
+                gap = expected[photo].max() - expected[photo, logits[photo].argmax()]
+                print(f"    {list(photos)[photo]} takes a class that float32 puts {gap:.3f} behind its first")
 
 
 if __name__ == "__main__":
