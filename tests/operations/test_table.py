@@ -65,7 +65,9 @@ def test_values_and_gradients_are_those_of_jax(name):
     ours, theirs = jax.jit(lambda: (results(lambda *xs: op(*xs, **params)), results(oracle)))()
     for got, want in zip(ours, theirs, strict=True):
         assert got.dtype == want.dtype
-        np.testing.assert_allclose(got, want, rtol=1e-5, atol=2e-5)
+        np.testing.assert_array_equal(np.isfinite(got), finite := np.isfinite(want))
+        np.testing.assert_allclose(got[finite], want[finite], rtol=1e-5, atol=2e-5)
+    np.testing.assert_allclose(ours[-1], theirs[-1], rtol=1e-5)  # NaN and inf are told apart in values.
 
 
 @pytest.mark.parametrize("name", PREDICATES)

@@ -107,7 +107,7 @@ class Operation:
         def jvp(xs: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
             z = apply(*xs)
             terms = [
-                gradient(jnp.broadcast_to(tangent, z.shape), z, *xs, **params)
+                gradient(_spread(tangent, z), z, *xs, **params)
                 for gradient, tangent in zip(gradients, tangents, strict=True)
                 if gradient and not isinstance(tangent, SymbolicZero) and jnp.issubdtype(z.dtype, jnp.inexact)
             ]
@@ -122,6 +122,12 @@ class Operation:
 
     def __repr__(self) -> str:
         return f"<Operation {self.name}({', '.join([*self.input_names, *self.defaults])})>"
+
+
+def _spread(tangent: jax.Array, z: jax.Array) -> jax.Array:
+    """`tangent` with the shape of `z`, and with its sharding, which a broadcast would not give it."""
+    wanted = jax.typeof(z).update(dtype=tangent.dtype, weak_type=jax.typeof(tangent).weak_type)
+    return tangent if jax.typeof(tangent) == wanted else tangent * jnp.ones_like(z, tangent.dtype)
 
 
 class OperationTable:

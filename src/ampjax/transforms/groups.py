@@ -1,6 +1,97 @@
-from ampjax.core.graph import Graph
+"""Swaps connected groups of table operations for kernels."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+
+from ampjax.core import tracing
+from ampjax.core.fused import FusedProduct
+from ampjax.core.graph import Graph, Macro, Node, Value
+from ampjax.core.origin import Decision, Origin
+from ampjax.kernels import dispatch, grouping, launch, swapping, vocabulary
+from ampjax.kernels.group import Group
+from ampjax.kernels.tiling import Declined
+from ampjax.ops import kernel_call
 from ampjax.transforms.context import Context
 
 
 def apply(graph: Graph, context: Context) -> None:
-    """Swaps connected groups of table operations for kernels."""
+    """Edits `graph` and every body inside it."""
+    for node, origin in graph.walk():
+        if node.primitive is kernel_call.kernel_p:
+            _switch_off_if_asked(node, origin, context)
+    if dispatch.may_use_kernels(context.policy.fuse):
+        _swap_groups(graph, None, context)
+
+
+def _switch_off_if_asked(node: Node, origin: Origin, context: Context) -> None:
+    """An op that the user called keeps its kernel, unless the decorator or a scope forbids it."""
+    policy = context.policy.at(origin)
+    if not policy.decided and (policy.fuse is False or (node.params["fuse"] == "auto" and not policy.fuses)):
+        node.params["fuse"] = False
+        context.decisions.append(Decision("kernel", node.name, "XLA", "fusion is switched off here", origin))
+
+
+def _swap_groups(graph: Graph, outer: Origin | None, context: Context) -> None:
+    def origin_of(node: Node) -> Origin:
+        return node.origin.within(outer) if outer else node.origin
+
+    def wanted(node: Node) -> bool:
+        return node.primitive is not kernel_call.kernel_p and context.policy.at(origin_of(node)).fuses
+
+    _open_macros(graph, wanted)
+    fuse, accepted = context.policy.fuse, []
+    for group in grouping.find(graph, wanted):
+        group.outputs = [value for member in group.members for value in member.node.outputs]
+        flat = vocabulary.flatten(group.graph())
+        names = Counter(node.name for node in flat.nodes if not vocabulary.is_view(node))
+        if names.total() < 2:
+            continue
+        try:
+            launch.prepare(flat, fuse)
+        except Declined as declined:
+            choice, reason = "XLA", str(declined)
+        else:
+            choice, reason = (
+                f"kernel ({group.kind})",
+                f"{names.total()} operations in one pass over {group.domain}",
+            )
+            accepted.append(group)
+        context.decisions.append(
+            Decision("kernel", "+".join(names), choice, reason, origin_of(group.members[0].node))
+        )
+
+    def macro(group: Group) -> Macro:
+        return Macro("kernel", functools.partial(kernel_call.call, group.graph(), fuse=fuse))
+
+    if accepted:
+        swapping.swap(graph, accepted, macro)
+    for node in graph.nodes:
+        if node.primitive is not kernel_call.kernel_p:
+            for body in node.bodies:
+                _swap_groups(body, origin_of(node), context)
+
+
+def _open_macros(graph: Graph, wanted: Callable[[Node], bool]) -> None:
+    """Spells out the macros of earlier passes that hold nothing but table operations, such as a norm."""
+    nodes: list[Node] = []
+    new: dict[Value, Value] = {}
+    for node in graph.nodes:
+        inside = [node]
+        if (
+            isinstance(node.primitive, Macro)
+            and not isinstance(node.primitive, FusedProduct)
+            and wanted(node)
+        ):
+            body = Graph(node.inputs, [], [])
+            fn = functools.partial(node.primitive.fn, **node.params)
+            results = tracing.splice(fn, node.inputs, node.origin, body.nodes)
+            same_types = [v.aval for v in results] == [v.aval for v in node.outputs]
+            if same_types and all(vocabulary.is_known(inner) for inner, _ in body.walk()):
+                inside = body.nodes
+                new.update(zip(node.outputs, (new.get(v, v) for v in results), strict=True))
+        nodes += inside
+    graph.nodes = nodes
+    graph.substitute(new)

@@ -1,0 +1,62 @@
+"""Whether a group gets a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ampjax.kernels import tiling
+from ampjax.kernels.group import Group, Kind
+from ampjax.kernels.tiling import Declined
+from ampjax.operations import TensorDescriptor
+
+# The kernels that fuse="auto" uses, each from this many bytes in its largest input.
+# An entry needs `pytest -m gpu` to pass, and `python -m benchmarks.kernels` to show a win, on a GPU.
+EARNED: dict[Kind, int] = {}
+
+_MAX_ELEMENTS = 2**31 - 1  # Indices are 32-bit.
+
+
+def may_use_kernels(fuse: str | bool) -> bool:
+    return bool(EARNED) if fuse == "auto" else bool(fuse)
+
+
+def check(group: Group, fuse: str | bool = True) -> None:
+    """Raises `Declined` if a flattened group is to have no kernel."""
+    check_device()
+    values = [value for member in group.members for value in (*member.node.inputs, *member.node.outputs)]
+    if any(_is_partitioned(value.aval) for value in values):
+        raise Declined("XLA would gather a kernel's operands from the mesh; use it inside shard_map")
+    tensors = [TensorDescriptor(stored_dtype(v.dtype), v.shape) for v in values]
+    check_tensors(group.kind, tensors, fuse)
+    tiling.choose(group)
+
+
+def stored_dtype(dtype: Any) -> Any:
+    """Masks pass in and out as bytes."""
+    return jnp.int8 if dtype == jnp.bool else dtype
+
+
+def check_tensors(kind: Kind, tensors: Sequence[TensorDescriptor], fuse: str | bool) -> None:
+    for tensor in tensors:
+        if not 0 < tensor.size <= _MAX_ELEMENTS:
+            raise Declined(
+                f"an array of shape {tensor.dims} is {'too large to index' if tensor.size else 'empty'}"
+            )
+    if fuse == "auto" and (kind not in EARNED or max(tensor.nbytes for tensor in tensors) < EARNED[kind]):
+        raise Declined("this kernel has not been shown to beat XLA at this size; fuse=True uses it anyway")
+
+
+def check_device() -> None:
+    """With no GPU in sight the kernel is staged, since the program may be lowered for one."""
+    for device in jax.local_devices():
+        if device.platform == "gpu" and not str(device.compute_capability).startswith("9."):
+            raise Declined(f"the kernels are for Hopper GPUs, and this is {device.device_kind}")
+
+
+def _is_partitioned(aval: Any) -> bool:
+    mesh = aval.sharding.mesh
+    return any(size > 1 for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)

@@ -1,0 +1,150 @@
+"""The primitive that means "run this jaxpr, with kernels where they apply".
+
+Kernels are generated from the jaxpr when it is lowered for cuda. So they follow every transformation
+of it, other platforms pay nothing for them, and the choice can see whether the program is sharded.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+from jax.interpreters import partial_eval as pe
+
+from ampjax.core import compat, tracing, walker
+from ampjax.core.graph import CallPrimitive, Graph, Node
+from ampjax.kernels import backward, launch
+from ampjax.kernels.tiling import Declined
+from ampjax.kernels.vocabulary import KERNEL_CALL
+from ampjax.ops.fused import FusedOp, vary_alike
+
+kernel_p = CallPrimitive(KERNEL_CALL)
+
+
+def call(graph: Graph, *args: Any, fuse: str | bool = True, joint: bool = False) -> list[Any]:
+    """Runs a graph that closes over no tracer.
+
+    With `joint`, one backward pass serves all outputs. It takes zeros for those that the loss does not
+    use, which gives NaN if their derivative is infinite. Without it, each output has its own.
+    """
+    return _bind(lambda *args: walker.evaluate(graph, args), args, fuse=fuse, joint=joint)
+
+
+def _bind(fn: Any, args: Sequence[Any], **params: Any) -> list[Any]:
+    jaxpr = jax.make_jaxpr(fn)(*args)
+    if jaxpr.effects:  # From a derivative rule that prints, say.
+        return fn(*args)
+    jaxpr, used = _pruned(jaxpr, [True] * len(jaxpr.out_avals))
+    return kernel_p.bind(*(arg for arg, keep in zip(args, used, strict=True) if keep), jaxpr=jaxpr, **params)
+
+
+def _pruned(jaxpr: Any, used_outputs: Sequence[bool]) -> tuple[Any, list[bool]]:
+    body, consts = compat.split_consts(jaxpr)
+    body, used_inputs = pe.dce_jaxpr(body, used_outputs)
+    return ClosedJaxpr(body, consts), used_inputs
+
+
+def _plain(*args: Any, jaxpr: Any, **_: Any) -> list[Any]:
+    return jaxpr_as_fun(jaxpr)(*args)
+
+
+def _with_kernels(*args: Any, jaxpr: Any, fuse: str | bool, joint: bool) -> list[Any]:
+    with contextlib.suppress(Declined):
+        return launch.run(tracing.from_jaxpr(jaxpr), args, fuse, _bind_alike)
+    return _plain(*args, jaxpr=jaxpr)
+
+
+def _bind_alike(node: Node, args: list[Any]) -> Sequence[Any]:
+    """Inside a shard_map, neither a flattened graph nor a kernel says which values vary between devices."""
+    return walker.bind(node, vary_alike(*args))
+
+
+def _lower_for_cuda(context: Any, *args: Any, **params: Any) -> Any:
+    """XLA cannot partition a kernel, and would gather its operands. It can partition the plain version."""
+    placement = context.module_context.axis_context
+    if isinstance(placement, mlir.SPMDAxisContext):
+        local = all(size == 1 or axis in placement.manual_axes for axis, size in placement.mesh.shape.items())
+    else:
+        local = placement.num_devices == 1
+    run = _with_kernels if local and params["fuse"] else _plain
+    return mlir.lower_fun(run, multiple_results=True)(context, *args, **params)
+
+
+def _jvp(args: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Any], list[Any]]:
+    results = kernel_p.bind(*args, **params)
+    graph = tracing.from_jaxpr(params["jaxpr"])
+    saved = [*args, *(results[i] for i in backward.worth_saving(graph))]
+    sources = backward.moved_by(graph, [i for i, t in enumerate(tangents) if type(t) is not ad.Zero])
+    moved = [i for i, found in enumerate(sources) if found]
+    pushed = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    for outputs in [moved] if params["joint"] and moved else [[i] for i in moved]:
+        inputs = sorted(set().union(*(sources[i] for i in outputs)))
+        op = functools.partial(_with_pullback(graph, inputs, outputs, len(saved), params["fuse"]), *saved)
+        _, found = jax.jvp(op, [args[i] for i in inputs], [tangents[i] for i in inputs])
+        for i, tangent in zip(outputs, found, strict=True):
+            pushed[i] = tangent
+    return results, pushed
+
+
+def _with_pullback(
+    graph: Graph, inputs: list[int], outputs: list[int], saved: int, fuse: str | bool
+) -> FusedOp:
+    """`outputs` as a function of what was saved and of the `inputs` that move. Only its tangents are used."""
+
+    def plain(*args: Any) -> list[Any]:
+        given = dict(zip(inputs, args[saved:], strict=True))
+        results = walker.evaluate(graph, [given.get(i, args[i]) for i in range(len(graph.inputs))])
+        return [results[i] for i in outputs]
+
+    def zeros(*args: Any) -> tuple[list[Any], tuple[()]]:
+        return [ad.zeros_like_aval(graph.outputs[i].aval) for i in outputs], ()
+
+    def pull(args: Sequence[Any], out: Any, residuals: Any, cotangents: Any, wanted: Any) -> list[Any]:
+        pullback = backward.pullback(graph, inputs, outputs)
+        return [None] * saved + call(pullback, *args[:saved], *cotangents, fuse=fuse)
+
+    return FusedOp(plain, zeros, pull)
+
+
+def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, **_: Any) -> list[Any]:
+    def linear(unknown: dict[int, Any]) -> list[Any]:
+        return _plain(*(unknown.get(i, arg) for i, arg in enumerate(args)), jaxpr=jaxpr)
+
+    types = {i: arg.aval for i, arg in enumerate(args) if ad.is_undefined_primal(arg)}
+    (pulled,) = jax.linear_transpose(linear, types)(list(map(ad.instantiate_zeros, cotangents)))
+    return [pulled.get(i) for i in range(len(args))]
+
+
+def _batch(args: Sequence[Any], axes: Sequence[Any], *, jaxpr: Any, **params: Any) -> tuple[Any, Any]:
+    args = [arg if axis is None else jnp.moveaxis(arg, axis, 0) for arg, axis in zip(args, axes, strict=True)]
+    batched = jax.vmap(jaxpr_as_fun(jaxpr), [None if axis is None else 0 for axis in axes])
+    results = _bind(batched, args, **params)
+    return results, [0] * len(results)
+
+
+def _drop_unused(used_outputs: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+    """XLA cannot remove an output from a kernel."""
+    if not any(used_outputs):
+        return [False] * len(eqn.invars), None
+    jaxpr, used_inputs = _pruned(eqn.params["jaxpr"], used_outputs)
+    return used_inputs, eqn.replace(
+        invars=[var for var, used in zip(eqn.invars, used_inputs, strict=True) if used],
+        outvars=[var for var, used in zip(eqn.outvars, used_outputs, strict=True) if used],
+        params={**eqn.params, "jaxpr": jaxpr},
+    )
+
+
+kernel_p.def_impl(_plain)
+kernel_p.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
+mlir.register_lowering(kernel_p, mlir.lower_fun(_plain, multiple_results=True))
+mlir.register_lowering(kernel_p, _lower_for_cuda, platform="cuda")
+ad.primitive_jvps[kernel_p] = _jvp
+ad.primitive_transposes[kernel_p] = _transpose
+batching.primitive_batchers[kernel_p] = _batch
+pe.dce_rules[kernel_p] = _drop_unused
