@@ -25,3 +25,10 @@ def must_stay_a_call(jit_params: Mapping[str, Any]) -> bool:
 def is_annotated(context: Any) -> bool:
     """Whether an equation has XLA metadata, or `compute_on` placed it. In 0.12 that is a call instead."""
     return bool(context.xla_metadata or getattr(context, "compute_type", None))
+
+
+def extend_axis_env(axes: Any) -> Any:
+    """A context that binds (name, size) mesh axes, as `shard_map` does. JAX has no public name for it."""
+    from jax._src.core import extend_axis_env_nd
+
+    return extend_axis_env_nd(axes)
