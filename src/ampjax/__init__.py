@@ -2,6 +2,19 @@
 
 from ampjax import layout, ops
 from ampjax.api import amp, amp_jit
+from ampjax.loss_scale import LossScale
+from ampjax.parameters import cast_parameters, with_master_weights
 from ampjax.policy import Level, OpLists, amp_scope
 
-__all__ = ["Level", "OpLists", "amp", "amp_jit", "amp_scope", "layout", "ops"]
+__all__ = [
+    "Level",
+    "LossScale",
+    "OpLists",
+    "amp",
+    "amp_jit",
+    "amp_scope",
+    "cast_parameters",
+    "layout",
+    "ops",
+    "with_master_weights",
+]

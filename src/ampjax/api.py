@@ -15,7 +15,8 @@ import numpy as np
 
 from ampjax import modules
 from ampjax.core.tracing import from_jaxpr
-from ampjax.policy import Level, OpLists, Ops, Overrides, Policy, globs, half_dtype, one_of
+from ampjax.globs import parse_globs
+from ampjax.policy import Level, OpLists, Ops, Overrides, Policy, half_dtype, one_of
 from ampjax.transforms import pipeline
 from ampjax.transforms.context import Context
 
@@ -114,7 +115,7 @@ def _policy(
     level: Any, dtype: Any, allow: Ops, block: Ops, lists: Any, keep_f32: Any, layout: Any, fuse: Any
 ) -> Policy:
     policy = Policy(
-        keep_f32=globs(keep_f32),
+        keep_f32=parse_globs(keep_f32),
         layout=one_of("layout", layout, ("auto", "NHWC", "NCHW", "measure", None)),
         fuse=one_of("fuse", fuse, ("auto", True, False)),
     )

@@ -53,9 +53,16 @@ def _is_nnx(x: Any) -> bool:
     return (nnx := _nnx()) is not None and isinstance(x, nnx.Pytree | nnx.Variable)
 
 
+def _is_equinox(x: Any) -> bool:
+    return (equinox := sys.modules.get("equinox")) is not None and isinstance(x, equinox.Module)
+
+
 def is_module(x: Any) -> bool:
-    equinox = sys.modules.get("equinox")
-    return _is_nnx(x) or (equinox is not None and isinstance(x, equinox.Module))
+    return _is_nnx(x) or _is_equinox(x)
+
+
+def contains_equinox(tree: Any) -> bool:
+    return any(map(_is_equinox, jax.tree.leaves(tree, is_leaf=is_module)))
 
 
 def contains_modules(tree: Any) -> bool:
@@ -145,12 +152,62 @@ def _splits(tree: Any) -> list[_Split]:
     return [x for x in jax.tree.leaves(tree, is_leaf=_is_packed) if isinstance(x, _Split)]
 
 
+def _path(keys: Any) -> str:
+    return jax.tree_util.keystr(keys, simple=True, separator="/")
+
+
 def leaf_paths(tree: Any) -> dict[int, str]:
     """The path of each array in a tree that may hold modules, by the array's `id`."""
     paths: dict[int, str] = {}
     for keys, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_nnx):
-        path = jax.tree_util.keystr(keys, simple=True, separator="/")
         for inner, variable in _nnx().flatten(leaf)[1] if _is_nnx(leaf) else [((), leaf)]:
             for array in jax.tree.leaves(variable):
-                paths.setdefault(id(array), "/".join([path, *map(str, inner)]))
+                paths.setdefault(id(array), "/".join([_path(keys), *map(str, inner)]))
     return paths
+
+
+def map_parameters(fn: Callable[[str, Any], Any], tree: Any) -> Any:
+    """A copy of a tree with `fn(path, leaf)` for each leaf. Of NNX variables, only a `Param` counts."""
+
+    def visit(keys: Any, leaf: Any) -> Any:
+        if not _is_nnx(leaf):
+            return fn(_path(keys), leaf)
+        leaf = _nnx().clone(leaf)
+        for inner, variable in _nnx().flatten(leaf)[1]:
+            if isinstance(variable, _nnx().Param):
+                path = "/".join([_path(keys), *map(str, inner)]).strip("/")
+                variable.set_raw_value(fn(path, variable.get_raw_value()))
+        return leaf
+
+    return jax.tree.map_with_path(visit, tree, is_leaf=_is_nnx)
+
+
+def combine_states(fn: Callable[[Any, Any], Any], new: Any, old: Any) -> Any:
+    """`jax.tree.map(fn, new, old)`, but NNX objects in `new` change in place and keep their RNG state."""
+
+    def visit(now: Any, before: Any) -> Any:
+        if not _is_nnx(now):
+            return fn(now, before)
+        if now is before:
+            raise ValueError(
+                f"The old and the new {type(now).__name__} are one object, so its earlier state is gone. "
+                "Take old = nnx.clone(...) before the step."
+            )
+        earlier = dict(_nnx().flatten(before)[1])
+        for path, variable in _nnx().flatten(now)[1]:
+            if path in earlier and _is_nnx(variable) and not isinstance(variable, _nnx().RngState):
+                variable.set_raw_value(
+                    jax.tree.map(fn, variable.get_raw_value(), earlier[path].get_raw_value())
+                )
+        return now
+
+    return jax.tree.map(visit, new, old, is_leaf=_is_nnx)
+
+
+def value_and_grad(fn: Callable[..., Any], argnums: Any, args: Any) -> Callable[..., Any]:
+    """The `value_and_grad`, with `has_aux`, of whichever library the arguments come from."""
+    if any(map(_is_nnx, jax.tree.leaves(args, is_leaf=is_module))):
+        return _nnx().value_and_grad(fn, argnums=argnums, has_aux=True)
+    if argnums == 0 and contains_equinox(args[0]):
+        return sys.modules["equinox"].filter_value_and_grad(fn, has_aux=True)
+    return jax.value_and_grad(fn, argnums, has_aux=True)

@@ -147,14 +147,6 @@ def half_dtype(dtype: Any) -> Any:
     return jnp.dtype(one_of("dtype", dtype, ("bfloat16", "float16")))
 
 
-def globs(keep_f32: str | Iterable[str]) -> tuple[str, ...]:
-    single = isinstance(keep_f32, str) or not isinstance(keep_f32, Iterable)
-    found: tuple[Any, ...] = (keep_f32,) if single else tuple(keep_f32)
-    if not all(isinstance(glob, str) for glob in found):
-        raise TypeError(f"keep_f32= takes globs such as '*/router', but got {keep_f32!r}.")
-    return found
-
-
 @dataclasses.dataclass(frozen=True)
 class Overrides:
     """The fields that a decorator or a scope names."""

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import difflib
-import fnmatch
-import functools
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 from ampjax.core.fused import FusedProduct
 from ampjax.core.graph import Node, Value
 from ampjax.core.primitives import PRODUCTS
+from ampjax.globs import Globs
 from ampjax.policy import DEFAULT_LISTS, Level, user_scopes
 from ampjax.transforms.precision.program import Program, is_product
 from ampjax.transforms.precision.roles import Roles
@@ -20,9 +17,7 @@ class UserChoices:
     """`wide` maps the nodes that must stay float32 to the reason; `half` holds those forced to half."""
 
     def __init__(self, program: Program, roles: Roles, globs: tuple[str, ...], paths: Mapping[Value, str]):
-        self._globs, self._matched = globs, set[str]()
-        self._seen = set(paths.values())
-        self._match = functools.cache(self._matching_glob)
+        self.globs = Globs(globs)
         self.wide: dict[Node, str] = {}
         self.half: set[Node] = set()
         self.kept_values = self._kept_weights(program, roles, paths)
@@ -38,7 +33,7 @@ class UserChoices:
             return "another decorated function has decided"
         if policy.level == Level.O0:
             return "the level is O0"
-        if self._globs and (glob := self._match("/".join(user_scopes(program.origin[node])))):
+        if policy.keep_f32 and (glob := self.globs.match("/".join(user_scopes(program.origin[node])))):
             return f"keep_f32 {glob!r} matches its scope"
         if not node.bodies and (kept := next((v for v in node.inputs if v in self.kept_values), None)):
             return f"keep_f32 {self.kept_values[kept]!r} matches its weight"
@@ -60,7 +55,7 @@ class UserChoices:
         """Matching weights, and what is made of them before they meet an activation or a product."""
         kept: dict[Value, str] = {}
         for weight, path in paths.items():
-            if glob := self._match(path):
+            if glob := self.globs.match(path):
                 reached = program.downstream(
                     [weight],
                     lambda node: not is_product(node) and roles.in_forward_pass(node),
@@ -69,33 +64,6 @@ class UserChoices:
                 kept |= dict.fromkeys(reached, glob)
         return kept
 
-    def _matching_glob(self, path: str) -> str | None:
-        """A glob matches any run of whole components, so "router" and "*/router" both find one anywhere."""
-        self._seen.add(path)
-        found = [glob for glob in self._globs if fnmatch.fnmatchcase(f"//{path}/", f"*/{glob.strip('/')}/*")]
-        self._matched.update(found if path else ())
-        return found[0] if found and (path or set(found[0]) == {"*"}) else None
-
-    def warn_of_unmatched_globs(self) -> None:
-        for glob in self._globs:
-            if glob not in self._matched:
-                near = _near_misses(glob, self._seen)
-                hint = f"The nearest are {', '.join(map(repr, near))}." if near else "There are none."
-                warnings.warn(
-                    f"keep_f32 {glob!r} matches no name scope and no path of an argument. {hint} "
-                    "Weights that a function closes over have no path.",
-                    stacklevel=2,
-                )
-
 
 def _listed_name(node: Node) -> str:
     return "dot_general" if isinstance(node.primitive, FusedProduct) else node.name
-
-
-def _near_misses(glob: str, paths: Iterable[str]) -> list[str]:
-    word = glob.strip("*/")
-
-    def likeness(path: str) -> float:
-        return max(difflib.SequenceMatcher(None, word, part).ratio() for part in (path, *path.split("/")))
-
-    return sorted(sorted(filter(None, paths)), key=likeness, reverse=True)[:3]

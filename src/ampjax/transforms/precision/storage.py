@@ -186,6 +186,8 @@ class Storage:
             return True
         half = [v for v in floats if self.stored.get(v) == policy.dtype]
         if policy.level == Level.O3:
+            if all(v.size == 1 for v in floats):  # Such as a loss scale: there is nothing to gain.
+                return False
             if node.name in _ARITHMETIC:  # Random draws, constants and optimizer state keep their values.
                 return not self._variable.isdisjoint(floats) and not self._roles.is_bookkeeping(node)
             return bool(half) and (node.name in COMPARISONS or node.name in _SELECTING)

@@ -1,0 +1,8 @@
+import pytest
+
+from tests import fuzzing
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_whole_pipeline_agrees_with_jit(seed):
+    fuzzing.check(seed)
