@@ -1,6 +1,7 @@
 """What differs between the supported versions of JAX."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -27,8 +28,10 @@ def is_annotated(context: Any) -> bool:
     return bool(context.xla_metadata or getattr(context, "compute_type", None))
 
 
-def extend_axis_env(axes: Any) -> Any:
-    """A context that binds (name, size) mesh axes, as `shard_map` does. JAX has no public name for it."""
-    from jax._src.core import extend_axis_env_nd
+@contextlib.contextmanager
+def manual_axes(axes: Any, check_vma: bool) -> Iterator[None]:
+    """Binds (name, size) mesh axes as `shard_map` does for its body. JAX has no public way to."""
+    from jax._src import config, core
 
-    return extend_axis_env_nd(axes)
+    with core.extend_axis_env_nd(axes), config._check_vma(check_vma):
+        yield

@@ -1,0 +1,177 @@
+"""Attention one block of scores at a time, in plain JAX, with the online softmax of flash attention.
+
+The residuals are `shift` and `log_sum` for each row: a weight is `exp(score - shift - log_sum)`. They
+stay apart because in a fully masked row the shift is so large that it would absorb the other.
+
+Only the sequence axes are ever sliced, so a sharding of batches or heads needs no communication.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ampjax.ops.attention_spec import Parts, Spec
+from ampjax.ops.scaling import lacks_range, scaled
+
+BLOCK = 256
+
+
+class _Span(NamedTuple):
+    """Part of a sequence. The last one is moved back to fit, and overlaps the others up to `new`."""
+
+    new: Any
+    size: int
+    length: int
+
+    @property
+    def start(self) -> Any:
+        return jnp.minimum(self.new, self.length - self.size)
+
+    def of(self, x: jax.Array, axis: int = -2) -> jax.Array:
+        if x.shape[axis] in (1, self.size):
+            return x
+        return lax.dynamic_slice_in_dim(x, self.start, self.size, axis, allow_negative_indices=False)
+
+    def only_new(self, x: jax.Array, axis: int, fill: float) -> jax.Array:
+        if self.length % self.size == 0:
+            return x
+        new = self.start + jnp.arange(self.size) >= self.new
+        return jnp.where(new[:, None] if axis == -2 else new, x, fill)
+
+
+def _put(whole: jax.Array, block: jax.Array, rows: _Span, columns: _Span | None = None) -> jax.Array:
+    starts = [np.int32(0)] * (whole.ndim - 2) + [rows.start, columns.start if columns else np.int32(0)]
+    return lax.dynamic_update_slice(whole, block, starts, allow_negative_indices=False)
+
+
+def _add(whole: jax.Array, block: jax.Array, rows: _Span, columns: _Span | None = None) -> jax.Array:
+    return _put(whole, (columns.of(rows.of(whole), -1) if columns else rows.of(whole)) + block, rows, columns)
+
+
+def _sweep(spec: Spec, visit: Callable[..., Any], state: Any, shift: Callable[[Any], jax.Array]) -> Any:
+    """Folds `visit(state, rows, columns)` over the blocks that can have weight."""
+    (band, ceiling), lengths = spec.visible, spec.lengths
+    sizes = [-(-length // -(-length // BLOCK)) for length in lengths]
+    visible, masked = [], []
+    for i, j in itertools.product(
+        *(range(0, length, size) for length, size in zip(lengths, sizes, strict=True))
+    ):
+        top = min(i, lengths[0] - sizes[0])
+        reached = j - (top + sizes[0] - 1) <= band.high and j + sizes[1] - 1 - top >= band.low
+        (visible if reached else masked).append((i, j))
+    corners = jnp.asarray(visible + masked, jnp.int32)
+
+    def step(n: jax.Array, state: Any) -> Any:
+        return visit(state, *map(_Span, corners[n], sizes, lengths))
+
+    state = lax.fori_loop(0, len(visible), step, state)
+    if masked and spec.may_mask_a_row:
+        # A row with no visible key spreads its weight over the masked ones.
+        stop = jnp.where(jnp.any(shift(state) <= ceiling / 2), len(corners), len(visible))
+        state = lax.fori_loop(len(visible), stop, step, state)
+    return state
+
+
+def _block(parts: Parts, rows: _Span, columns: _Span) -> dict[Any, jax.Array]:
+    return {part: columns.of(rows.of(x), -1) for part, x in parts.items()}
+
+
+def _operands(spec: Spec, args: Sequence[jax.Array]) -> list[jax.Array]:
+    return [spec.standard(args, i).astype(spec.dtype) for i in range(3)]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def forward(spec: Spec, *args: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    q, k, v = _operands(spec, args)
+    parts = spec.parts(args)
+    zeroes_weights = spec.may_mask_a_row and any(step.op == "mask" for step in spec.weights)
+
+    def visit(state: Sequence[jax.Array], rows: _Span, columns: _Span) -> list[jax.Array]:
+        top, total, kept, out = map(rows.of, state)
+        block = _block(parts, rows, columns)
+        scores = spec.apply(spec.scores, spec.product("td,sd->ts", rows.of(q), columns.of(k)), block)
+        scores = rows.only_new(columns.only_new(scores, -1, -jnp.inf), -2, -jnp.inf)
+        new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
+        shift = jnp.where(new_top == -jnp.inf, 0, new_top)
+        weights, decay = jnp.exp(scores - shift), jnp.exp(top - shift)
+        total = decay * total + weights.sum(-1, keepdims=True)
+        weights = spec.apply(spec.weights, weights, block).astype(spec.dtype)
+        out = decay * out + spec.product("ts,se->te", weights, columns.of(v))
+        if zeroes_weights:
+            masks = [step for step in spec.weights if step.op == "mask"]
+            kept = jnp.maximum(kept, spec.apply(masks, jnp.ones_like(scores), block).max(-1, keepdims=True))
+        return [_put(whole, x, rows) for whole, x in zip(state, (new_top, total, kept, out), strict=True)]
+
+    # Made from the operands, so as to have their sharding.
+    zeros = jnp.zeros_like(q[..., :1] * k[..., :1, :1], spec.wide)
+    state = [zeros - jnp.inf, zeros, zeros, jnp.zeros_like(zeros * v[..., :1, :])]
+    top, total, kept, out = _sweep(spec, visit, state, lambda state: state[0])
+    # A row of -inf gives NaN weights, unless a later mask zeroes every one of them.
+    out = out / (jnp.where((total == 0) & (kept == 0), 1, total) if zeroes_weights else total)
+    return spec.result(out), (top[..., 0], jnp.log(total[..., 0]))
+
+
+def _narrowed(x: jax.Array, dtype: Any) -> tuple[jax.Array, Any]:
+    return scaled(x, dtype) if lacks_range(dtype) else (x.astype(dtype), 1.0)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 5))
+def backward(
+    spec: Spec, args: Sequence[jax.Array], out: jax.Array, residuals: Any, cotangent: jax.Array, wanted: tuple
+) -> list[jax.Array | None]:
+    q, k, v = _operands(spec, args)
+    parts = spec.parts(args)
+    moving = [part for part in parts if part.op == "input" and wanted[part.leaf]]
+    out, cotangent = (spec.arrange(x, spec.output, spec.standard_axes(None)) for x in (out, cotangent))
+    cotangent, unscale = _narrowed(cotangent, spec.dtype)
+    # The sum over a row of weight times weight's cotangent, which softmax's derivative subtracts.
+    mean = (out.astype(spec.wide) * cotangent.astype(spec.wide)).sum(-1, keepdims=True)
+    shift, log_sum = (x[..., None] for x in residuals)
+
+    def visit(totals: dict[int, jax.Array], rows: _Span, columns: _Span) -> dict[int, jax.Array]:
+        block = _block(parts, rows, columns)
+
+        def pulled(steps: Any, x: jax.Array) -> tuple[jax.Array, Callable[..., Any]]:
+            def run(x: jax.Array, arrays: Sequence[jax.Array]) -> jax.Array:
+                return spec.apply(steps, x, block | dict(zip(moving, arrays, strict=True)))
+
+            return jax.vjp(run, x, [block[part] for part in moving])
+
+        def new(x: jax.Array) -> jax.Array:
+            return rows.only_new(columns.only_new(x, -1, 0), -2, 0)
+
+        scores, pull_scores = pulled(spec.scores, spec.product("td,sd->ts", rows.of(q), columns.of(k)))
+        softmax = jnp.exp(scores - rows.of(shift) - rows.of(log_sum))
+        weights, pull_weights = pulled(spec.weights, softmax)
+        d_softmax, from_weights = pull_weights(
+            new(spec.product("te,se->ts", rows.of(cotangent), columns.of(v)))
+        )
+        d_product, from_scores = pull_scores(new(softmax * (d_softmax - rows.of(mean))))
+        d_product, factor = _narrowed(d_product, spec.dtype)
+        totals = dict(totals)
+        if wanted[0]:
+            totals[0] = _add(totals[0], spec.product("ts,sd->td", d_product, columns.of(k), q) * factor, rows)
+        if wanted[1]:
+            totals[1] = _add(totals[1], spec.product("ts,td->sd", d_product, rows.of(q), k) * factor, columns)
+        if wanted[2]:
+            d_v = spec.product("ts,te->se", new(weights).astype(spec.dtype), rows.of(cotangent), v)
+            totals[2] = _add(totals[2], d_v, columns)
+        for part, a, b in zip(moving, from_scores, from_weights, strict=True):
+            totals[part.leaf] = _add(totals[part.leaf], a + b, rows, columns)
+        return totals
+
+    indices = [i for i, flag in enumerate(wanted) if flag]
+    zeros = {i: jnp.zeros_like(spec.standard(args, i), spec.wide) for i in indices}
+    totals = _sweep(spec, visit, zeros, lambda _: shift)
+    return [
+        spec.arrange(totals[i] * unscale, spec.standard_axes(i), spec.inputs[i]) if flag else None
+        for i, flag in enumerate(wanted)
+    ]

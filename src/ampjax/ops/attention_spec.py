@@ -1,0 +1,203 @@
+"""Everything about one attention but its arrays, and the plain version that defines what it means."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import string
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from ampjax.ops.attention_formula import Formula, compute
+from ampjax.ops.scaling import lacks_range
+
+# For each axis of an array, the labels that it runs through, major first. An axis of size 1 has none.
+Axes = tuple[tuple[int, ...], ...]
+Parts = Mapping[Formula, jax.Array]
+
+# A score under this is taken to be masked: beside any ordinary score, its weight is exactly zero.
+MASKED = -4096.0
+
+
+class Band(NamedTuple):
+    """Key `j` is visible to query `i` if `low <= j - i <= high`. Causal is `Band(-inf, 0)`."""
+
+    low: float = -math.inf
+    high: float = math.inf
+
+    def visible(self, rows: Any, columns: Any) -> Any:
+        offsets = columns - rows
+        limit = 2**31 - 1
+        return (offsets >= int(max(self.low, -limit))) & (offsets <= int(min(self.high, limit)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One elementwise change to the scores or to the weights.
+
+    `op` is an operation of `Formula`, applied to them and to `operand` if there is one; or "mask",
+    which puts `fill` wherever `operand` is false; or "penalty", which adds `fill` there.
+    """
+
+    op: str
+    operand: Formula | Band | None = None
+    fill: float = 0.0
+
+    @property
+    def factor(self) -> float | None:
+        """What it multiplies by, if that is a known positive number."""
+        if self.op in ("mul", "div") and isinstance(self.operand, Formula) and self.operand.op == "number":
+            number = self.operand.leaf
+            return None if not 0 < number < math.inf else number if self.op == "mul" else 1 / number
+        return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """`weights(softmax(scores(q · k))) · v`, for arguments `(q, k, v, *others)` in any layout."""
+
+    sizes: tuple[int, ...]  # Of each label.
+    inputs: tuple[Axes, ...]
+    output: Axes
+    batch: tuple[int, ...]  # Batches, heads and groups of heads. Any argument may lack some.
+    row: int
+    column: int
+    depth: tuple[int, ...]  # What q and k are contracted over.
+    features: tuple[int, ...]  # Of v.
+    scores: tuple[Step, ...]
+    weights: tuple[Step, ...]  # Linear: dropout, or a mask.
+    dtype: Any  # Of the matmuls' operands.
+    output_dtype: Any
+    precision: Any = None
+
+    @property
+    def wide(self) -> Any:
+        """The dtype of scores and of sums."""
+        return jnp.promote_types(self.dtype, jnp.float32)
+
+    @property
+    def lengths(self) -> tuple[int, int]:
+        return self.sizes[self.row], self.sizes[self.column]
+
+    def lowered(self, dtype: Any) -> Spec:
+        """With half operands. A float16 result would force a float16 cotangent, which nothing has scaled."""
+        output_dtype = self.output_dtype if lacks_range(dtype) else dtype
+        return dataclasses.replace(self, dtype=jnp.dtype(dtype), output_dtype=jnp.dtype(output_dtype))
+
+    def shape(self, axes: Axes) -> tuple[int, ...]:
+        return tuple(math.prod(self.sizes[label] for label in labels) for labels in axes)
+
+    def arrange(self, x: jax.Array, have: Axes, want: Axes) -> jax.Array:
+        """`x` in another layout. Labels that it lacks get size 1; those that `want` lacks must have it."""
+        flat = [label for labels in have for label in labels if any(label in group for group in want)]
+        present = tuple(tuple(label for label in labels if label in flat) for labels in want)
+        order = [flat.index(label) for labels in present for label in labels]
+        if order != sorted(order):
+            x = x.reshape([self.sizes[label] for label in flat]).transpose(order)
+        return x.reshape(self.shape(present))
+
+    def standard_axes(self, index: int | None) -> Axes:
+        """The batch labels and then two matrix axes, for an argument or (None) the output."""
+        rows, columns = (self.row,), (self.column,)
+        matrices = {0: (rows, self.depth), 1: (columns, self.depth), 2: (columns, self.features)}
+        matrix = (rows, self.features) if index is None else matrices.get(index, (rows, columns))
+        own = {label for labels in (self.output if index is None else self.inputs[index]) for label in labels}
+        every = (*((label,) for label in self.batch), *matrix)
+        return tuple(tuple(label for label in labels if label in own) for labels in every)
+
+    def standard(self, args: Sequence[jax.Array], index: int) -> jax.Array:
+        return self.arrange(args[index], self.inputs[index], self.standard_axes(index))
+
+    def parts(self, args: Sequence[jax.Array]) -> dict[Formula, jax.Array]:
+        """Each array that the steps read, broadcastable to the scores in standard layout."""
+        operands = [s.operand for s in (*self.scores, *self.weights) if isinstance(s.operand, Formula)]
+        matrix = tuple((label,) for label in (*self.batch, self.row, self.column))
+        parts = {}
+        for part in (*self.positions, *(part for operand in operands for part in operand.parts())):
+            if part.op == "input":
+                parts[part] = self.standard(args, part.leaf)
+            else:
+                count = jnp.arange(*self.shape((part.leaf,)), dtype=part.dtype)
+                parts[part] = self.arrange(count, (part.leaf,), matrix)
+        return parts
+
+    @property
+    def positions(self) -> tuple[Formula, Formula]:
+        index = jnp.dtype("int32")
+        return Formula("position", index, leaf=(self.row,)), Formula("position", index, leaf=(self.column,))
+
+    def operand(self, step: Step, parts: Parts) -> jax.Array:
+        if isinstance(step.operand, Band):
+            return step.operand.visible(*(parts[position] for position in self.positions))
+        assert step.operand
+        return step.operand.evaluate(jnp, parts.__getitem__)
+
+    def apply(self, steps: Sequence[Step], x: jax.Array, parts: Parts) -> jax.Array:
+        for step in steps:
+            operands = [] if step.operand is None else [self.operand(step, parts)]
+            if step.op == "mask":
+                x = jnp.where(operands[0], x, step.fill)
+            elif step.op == "penalty":
+                x = x + jnp.where(operands[0], 0, step.fill).astype(x.dtype)
+            else:
+                x = compute(jnp, step.op, [x, *operands], x.dtype)
+        return x
+
+    @functools.cached_property
+    def visible(self) -> tuple[Band, float]:
+        """A band outside which every score is masked, and the most that such a score can be."""
+        band, ceiling = Band(), -math.inf
+        for step in self.scores:
+            if isinstance(step.operand, Band) and step.fill <= MASKED:
+                band = Band(max(band.low, step.operand.low), min(band.high, step.operand.high))
+            if band == Band() or step.op in ("add", "sub"):
+                continue
+            if step.op in ("mask", "penalty"):
+                ceiling = max(ceiling, step.fill)
+            else:
+                ceiling = ceiling * step.factor if step.factor else math.inf
+        return (band, ceiling) if ceiling <= MASKED else (Band(), -math.inf)
+
+    @property
+    def may_mask_a_row(self) -> bool:
+        """Whether some query could be left with no visible key."""
+        (band, _), (rows, columns) = self.visible, self.lengths
+        if band.low > band.high or band.high < 0 or rows - 1 + band.low >= columns:
+            return True
+        return not all(step.factor or self.in_band(step) for step in self.scores)
+
+    def in_band(self, step: Step) -> bool:
+        """Whether `visible` accounts for a step."""
+        return isinstance(step.operand, Band) and step.fill <= MASKED and self.visible[0] != Band()
+
+    def product(self, matrices: str, a: jax.Array, b: jax.Array, like: jax.Array | None = None) -> jax.Array:
+        """An einsum of the last two axes. Batch axes broadcast, and are summed where `like` lacks them."""
+        batch = jnp.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if like is None else like.shape[:-2]
+
+        def letters(shape: Sequence[int]) -> str:
+            return "".join(c for c, size in zip(string.ascii_uppercase, shape, strict=False) if size != 1)
+
+        first, second, result = matrices.replace("->", ",").split(",")
+        out = jnp.einsum(
+            f"{letters(a.shape[:-2])}{first},{letters(b.shape[:-2])}{second}->{letters(batch)}{result}",
+            *(x.squeeze([i for i, size in enumerate(x.shape[:-2]) if size == 1]) for x in (a, b)),
+            precision=self.precision,
+            preferred_element_type=self.wide,
+        )
+        return jnp.expand_dims(out, [i for i, size in enumerate(batch) if size == 1])
+
+    def result(self, out: jax.Array) -> jax.Array:
+        """From the standard layout to the caller's."""
+        return self.arrange(out.astype(self.output_dtype), self.standard_axes(None), self.output)
+
+
+def plain(spec: Spec, *args: jax.Array) -> jax.Array:
+    """Attention with the whole matrix in memory and nothing rounded to half."""
+    q, k, v = (spec.standard(args, i).astype(spec.wide) for i in range(3))
+    parts = spec.parts(args)
+    weights = jax.nn.softmax(spec.apply(spec.scores, spec.product("td,sd->ts", q, k), parts))
+    return spec.result(spec.product("ts,se->te", spec.apply(spec.weights, weights, parts), v))

@@ -1,0 +1,301 @@
+"""Attention, matched by what it computes: a softmax of one product, contracted in another."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ampjax.core.graph import Node, Value
+from ampjax.ops.attention import fused_attention
+from ampjax.ops.attention_formula import Formula
+from ampjax.ops.attention_spec import MASKED, Band, Spec, Step
+from ampjax.ops.fused import FusedOp
+from ampjax.policy import Policy
+from ampjax.transforms.patterns import axes, constants, masks
+from ampjax.transforms.patterns.axes import Label, Layout, NoMatch
+from ampjax.transforms.patterns.match import Declined, Match, Pattern
+from ampjax.transforms.patterns.program import Program
+from ampjax.transforms.patterns.proof import is_float
+from ampjax.transforms.patterns.softmax import Placed, Softmax
+from ampjax.transforms.patterns.terms import dot_labels, source_axes
+
+# With fewer scores than this for each head, the blockwise version saves too little to be worth its loop.
+_LARGE = 512 * 512
+_MOST_VISITS = 64  # Keeps the search from one product bounded.
+
+
+@dataclasses.dataclass
+class _Found:
+    """An attention whose labels may still be split. Steps hold values with layouts, in running order."""
+
+    output: Placed
+    products: tuple[Node, Node]
+    operands: list[Placed]  # q, k and v.
+    matrix: Layout
+    depth: tuple[Label, ...]
+    scores: list[tuple[Node, int, Layout]]  # A node, which operand is the scores, and its result's layout.
+    weights: list[tuple[Node, int, Layout]]
+    softmax: Softmax
+
+
+class _Search:
+    """Walks back from the second product. Each method raises `NoMatch` unless it finds what it names."""
+
+    def __init__(self, program: Program):
+        self._program = program
+        self._visits = 0
+        self._frozen: set[Node] = set()
+
+    def attention(self, product: Node, side: int) -> _Found:
+        output, layout = self._last_view(product.output)
+        operands, summed = _product_operands(product, layout(product.output))
+        weights, values = operands[side], operands[1 - side]
+        if len(summed) != 1:
+            raise NoMatch
+        softmax = Softmax(self._program, summed)
+        logits, after = self._softmax(softmax, *weights)
+        (first, matrix), before = self._scores(softmax, *logits)
+        assert first.node
+        softmax.trusted -= self._frozen
+        pair, depth = _product_operands(first.node, matrix)
+        pair.sort(key=lambda operand: set(axes.atoms(summed)) <= set(axes.labels_of(operand[1])))
+        return _Found(
+            (output, layout(output)),
+            (first.node, product),
+            [*pair, values],
+            matrix,
+            depth,
+            before,
+            after,
+            softmax,
+        )
+
+    def _last_view(self, value: Value) -> tuple[Value, Any]:
+        """The product as the user lays it out, and the layout of each value on the way there."""
+        chain = [value]
+        while user := self._program.sole_use(chain[-1]):
+            if source_axes(user) is None or user.output.size != value.size:
+                break
+            chain.append(user.output)
+        layouts = {chain[-1]: axes.fresh(chain[-1].shape)}
+        for view in chain[:0:-1]:
+            assert view.node
+            layouts[view.node.inputs[0]] = axes.through(view.node, layouts[view])
+        return chain[-1], layouts.__getitem__
+
+    def _softmax(self, softmax: Softmax, value: Value, layout: Layout) -> tuple[Placed, list]:
+        value, layout = self._visit(softmax, value, layout)
+        with contextlib.suppress(NoMatch):
+            return softmax.logits(value, layout), []
+        for node, index in self._carriers(value, ("mul", "div")):
+            if node.name != "select_n" or constants.number(self._program, node.inputs[3 - index]) == 0:
+                with contextlib.suppress(NoMatch):
+                    logits, steps = self._softmax(softmax, node.inputs[index], layout)
+                    return logits, [*steps, (node, index, layout)]
+        raise NoMatch
+
+    def _scores(self, softmax: Softmax, value: Value, layout: Layout) -> tuple[Placed, list]:
+        value, layout = self._visit(softmax, value, layout)
+        if value.op == "dot_general":
+            return (value, layout), []
+        for node, index in self._carriers(value, ("mul", "div", "add", "sub", "tanh", "neg", "max", "min")):
+            with contextlib.suppress(NoMatch):
+                product, steps = self._scores(softmax, node.inputs[index], layout)
+                return product, [*steps, (node, index, layout)]
+        raise NoMatch
+
+    def _visit(self, softmax: Softmax, value: Value, layout: Layout) -> Placed:
+        self._visits += 1
+        size = value.size
+        value, layout = softmax.peel(value, layout)
+        while value.node and value.op == "stop_gradient":  # So that the engine can say why it declines.
+            self._frozen.add(value.node)
+            value, layout = softmax.peel(value.node.inputs[0], layout)
+        if self._visits > _MOST_VISITS or value.size != size:
+            raise NoMatch
+        return value, layout
+
+    def _carriers(self, value: Value, ops: Sequence[str]) -> list[tuple[Node, int]]:
+        """The operands through which the matrix could have reached a value."""
+        node = value.node
+        if node and node.name == "select_n" and len(node.inputs) == 3 and node.inputs[0].dtype == jnp.bool_:
+            indices = [i for i in (1, 2) if constants.number(self._program, node.inputs[3 - i]) is not None]
+        elif node and node.name in ops:
+            indices = [0] if node.name in ("div", "sub") else list(range(len(node.inputs)))
+        else:
+            return []
+        return [(node, i) for i in indices if node.inputs[i].shape == value.shape]
+
+
+def _product_operands(product: Node, layout: Layout) -> tuple[list[Placed], tuple[Label, ...]]:
+    """The operands of a `dot_general` whose result has that layout, and the labels that it sums over."""
+    *each, kept = dot_labels(product)
+    known = dict(zip(kept, layout, strict=True))
+    lhs = zip(each[0], axes.fresh(product.inputs[0].shape), strict=True)
+    summed = {name: labels for name, labels in lhs if name not in known}
+    layouts = [tuple((known | summed)[name] for name in names) for names in each]
+    return list(zip(product.inputs, layouts, strict=True)), axes.labels_of(tuple(summed.values()))
+
+
+def _source(program: Program, operand: Placed, needed: set[Label], scales: list[Step] | None) -> Placed:
+    """An operand before it was transposed or repeated, and before constant scaling, which joins `scales`."""
+    best = value, layout = operand
+    while (node := value.node) and program.sole_use(value):
+        if axes.is_move(node):
+            try:
+                value, layout = node.inputs[0], axes.through(node, layout)
+            except NoMatch:
+                break
+            if not set(axes.atoms(needed)) <= set(axes.labels_of(layout)):
+                break
+            # A reshape is worth looking past only if it leads to something smaller.
+            if value.size < best[0].size or (best[0] is node.output and source_axes(node) is not None):
+                best = value, layout
+        elif scales is not None and node.name in ("mul", "div") and best[0] is value:
+            index = int(node.name == "mul" and constants.number(program, node.inputs[0]) is not None)
+            number = constants.number(program, node.inputs[1 - index])
+            step = Step(node.name, Formula("number", jnp.dtype("float32"), leaf=number or 0))
+            if not step.factor or node.inputs[index].shape != value.shape:
+                break
+            best = value, layout = node.inputs[index], layout
+            scales.append(step)
+        else:
+            break
+    return best
+
+
+def _steps(program: Program, chain: Sequence[tuple[Node, int, Layout]]) -> list[Step]:
+    reader, steps = masks.Reader(program), []
+    for node, index, layout in chain:
+        others = [(x, axes.of_operand(x, layout)) for i, x in enumerate(node.inputs) if i != index]
+        if node.name == "select_n":
+            fill = float(constants.number(program, others[1][0]) or 0)
+            steps += [Step("mask", keep, fill) for keep in reader.conditions(*others[0], keep=index == 2)]
+        else:
+            steps.append(Step(node.name, *(reader.formula(*other) for other in others)))
+    return steps
+
+
+def _describe(program: Program, found: _Found) -> tuple[Spec, list[Value]]:
+    """The op's description and its arguments. Labels become numbers here, once no more can be split."""
+    scales: list[Step] = []
+    q, k, v = found.operands
+    own = [set(axes.labels_of(layout)) for _, layout in found.operands]
+    keys = {*found.softmax.over}
+    # Keys and values may turn out to be shared among heads. Queries keep every label that they have.
+    placed = [
+        _source(program, q, own[0], scales),
+        _source(program, k, own[1] - own[0] | {*found.depth}, scales),
+        _source(program, v, own[2] - {*axes.labels_of(found.matrix)} | keys, None),
+    ]
+    drafts = [*scales, *_steps(program, found.scores)], _steps(program, found.weights)
+    matrix, over, depth = axes.labels_of(found.matrix), axes.atoms(keys), axes.atoms(found.depth)
+    in_q, in_k, in_v = (set(axes.labels_of(layout)) for _, layout in placed)
+    if len(over) != 1 or not depth or over[0] in in_q:
+        raise NoMatch
+    queries = [label for label in matrix if label not in in_k and label not in in_v]
+    row = max(queries, key=lambda label: (label.size == over[0].size, label.size), default=Label(1))
+    features = [label for label in axes.labels_of(placed[2][1]) if label not in matrix]
+    order = dict.fromkeys([*axes.labels_of(placed[0][1]), *matrix, row, *features])
+    numbers = {label: i for i, label in enumerate(order)}
+
+    def numbered(layout: Layout) -> Any:
+        return tuple(tuple(numbers[label] for label in labels) for labels in axes.signature(layout))
+
+    def final(formula: Any) -> Any:
+        if not isinstance(formula, Formula) or formula.op == "number":
+            return formula
+        if formula.op == "position":
+            return dataclasses.replace(formula, leaf=numbered((formula.leaf,))[0])
+        if formula.op == "input":
+            if formula.leaf not in placed[3:]:
+                placed.append(formula.leaf)
+            return dataclasses.replace(formula, leaf=placed.index(formula.leaf, 3))
+        return dataclasses.replace(formula, args=tuple(map(final, formula.args)))
+
+    scores, weights = (
+        tuple(dataclasses.replace(s, operand=final(s.operand)) for s in each) for each in drafts
+    )
+    spec = Spec(
+        sizes=tuple(label.size for label in order),
+        inputs=tuple(numbered(layout) for _, layout in placed),
+        output=numbered(found.output[1]),
+        batch=tuple(numbers[label] for label in order if label in matrix and label not in (row, *over)),
+        row=numbers[row],
+        column=numbers[over[0]],
+        depth=numbered((depth,))[0],
+        features=numbered((tuple(features),))[0],
+        scores=scores,
+        weights=weights,
+        dtype=jnp.result_type(*(value.dtype for value, _ in placed[:3])),
+        output_dtype=found.output[0].dtype,
+        precision=_precision(found.products),
+    )
+    inputs = [value for value, _ in placed]
+    scores = tuple(masks.as_band(program, step, spec, inputs) for step in scores)
+    if not found.softmax.shifted:  # exp has flushed these to zero, so a row of them is 0 / 0.
+        scores = tuple(dataclasses.replace(s, fill=-math.inf) if s.fill <= MASKED else s for s in scores)
+    return dataclasses.replace(spec, scores=scores), inputs
+
+
+def _precision(products: Sequence[Node]) -> Any:
+    def stated(product: Node) -> Any:
+        precision = product.params["precision"]
+        half = product.inputs[0].dtype.itemsize == 2 == product.inputs[1].dtype.itemsize
+        return None if half or precision == (lax.Precision.DEFAULT,) * 2 else precision
+
+    first, second = map(stated, products)
+    if first != second:
+        raise Declined("its two matmuls ask for different precisions")
+    return first
+
+
+def _op(spec: Spec, dtype: Any) -> FusedOp:
+    return fused_attention(spec if dtype is None else spec.lowered(dtype))
+
+
+def _summary(spec: Spec) -> str:
+    band, _ = spec.visible
+    shape = "{} x {}".format(*spec.lengths)
+    return f"{'' if band == Band() else 'causal ' if band == Band(high=0) else 'banded '}{shape} attention"
+
+
+def _match(program: Program, node: Node, policy: Policy) -> Match | None:
+    operands = node.inputs
+    if not all(
+        is_float(x) and x.size and not any(map(jax.export.is_symbolic_dim, x.shape)) for x in operands
+    ):
+        return None
+    for side in (0, 1):
+        with contextlib.suppress(NoMatch):
+            found = _Search(program).attention(node, side)
+            spec, inputs = _describe(program, found)
+            break
+    else:
+        return None
+    if policy.fuse == "auto" and math.prod(spec.lengths) < _LARGE:
+        raise Declined(f"{_summary(spec)} is too small to gain from blocks, and cuDNN does not take it")
+    depth, features = spec.shape((spec.depth, spec.features))
+    lowerable = spec.precision is None and spec.dtype == jnp.float32
+    return Match(
+        inputs=inputs,
+        output=found.output[0],
+        hidden=[found.products[0].output],
+        reason=f"{_summary(spec)} runs blockwise",
+        op=lambda dtype: _op(spec, dtype),
+        trusted=frozenset(found.softmax.trusted),
+        operands=(0, 1, 2) if lowerable else (),
+        half_output=lowerable,
+        width=min(depth, features, spec.lengths[1]),
+        multiply_adds=found.products[0].output.size * (depth + features),
+    )
+
+
+ATTENTION = Pattern("attention", frozenset({"dot_general"}), _match)

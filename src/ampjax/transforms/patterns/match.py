@@ -1,0 +1,65 @@
+"""What a pattern gives the engine.
+
+A pattern recognises a forward computation and nothing else. It walks back from an anchor node through
+`value.node.inputs` in a `Program`, where calls, loops and hoisting have been flattened away. The engine
+then checks the policy, proves the backward pass, checks that the hidden values die, carries residuals
+between scopes and records the decision.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ampjax.core.graph import Node, Value
+from ampjax.ops.fused import FusedOp
+from ampjax.policy import Policy
+from ampjax.transforms.patterns.program import Program
+
+
+class Declined(Exception):
+    """The region was recognised, and stays as written. The message is the reason that reports show."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Match:
+    """A region: the nodes between `inputs` and `output`. Give exactly one of `op` and `rewrite`.
+
+    Every path back from `output` must end at an input, a constant or a node without operands.
+    """
+
+    inputs: Sequence[Value]
+    output: Value
+    # The first intermediates that the swap is meant to remove. They, and all that the region computes
+    # from them, must have no use outside the region and its backward pass.
+    hidden: Sequence[Value]
+    reason: str
+
+    # From the dtype that the precision pass chose (None: as written) to an op from `inputs` to `output`.
+    # Its residuals are a flat sequence of arrays whose types do not depend on that dtype.
+    op: Callable[[Any], FusedOp] | None = None
+    # Or plain JAX, spliced in as ordinary nodes. A backward pass that reads `hidden` then blocks the swap.
+    rewrite: Callable[..., Any] | None = None
+
+    # The `stop_gradient` and custom derivative nodes that the pattern accounted for. Any other declines.
+    trusted: frozenset[Node] = frozenset()
+
+    # For `FusedProduct`. With no `operands`, the precision pass leaves the op alone.
+    operands: tuple[int, ...] = ()  # The inputs that may arrive in half, and whose cotangents may leave so.
+    half_output: bool = False  # Whether the same holds of the output and its cotangent.
+    width: int = 0
+    multiply_adds: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Pattern:
+    """`match` is called on each node whose primitive is in `anchors`, where the policy fuses.
+
+    It returns None if the node is not its pattern, and may raise `Declined`. It must look at a bounded
+    number of nodes, and at `policy.fuse` to tell "wherever it pays" ("auto") from "always" (True).
+    """
+
+    name: str
+    anchors: frozenset[str]
+    match: Callable[[Program, Node, Policy], Match | None]
