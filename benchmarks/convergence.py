@@ -8,16 +8,19 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from sklearn.datasets import load_digits
 
 from benchmarks.models import Decoder, ResNet
-from benchmarks.runners import jit_for, label
+from benchmarks.runners import jit_for
 from benchmarks.timing import hardware, table
 from benchmarks.workloads import Batch, State, Workload
 
-VARIANTS = ("float32", "O1", "O2", "O1:dtype=float16", "O2:dtype=float16")
+LEVELS = ("O1", "O2", "O1:dtype=float16", "O2:dtype=float16")
+# A control: float32 from weights moved by a millionth shows how much of a gap is only chaos.
+NUDGE = 1e-6
 EVALUATIONS = 10
 HELD_OUT = 256
 
@@ -50,7 +53,8 @@ def tasks(steps: int) -> dict[str, Task]:
     def schedule(peak: float) -> optax.Schedule:
         return optax.warmup_cosine_decay_schedule(0, peak, steps // 10, steps)
 
-    cnn = Workload(ResNet((1, 1), width=16, classes=10), (64, 8, 8, 1), learning_rate=schedule(0.05))
+    # At a higher rate the CNN is chaotic: the nudged control itself ends outside the spread of float32.
+    cnn = Workload(ResNet((1, 1), width=16, classes=10), (64, 8, 8, 1), learning_rate=schedule(0.02))
     decoder = Workload(Decoder(128, 64, 2, 2, 128, llama=True), (8, 64), learning_rate=schedule(5e-3))
     return {
         "cnn": Task("ResNet on handwritten digits", cnn, digits),
@@ -58,7 +62,7 @@ def tasks(steps: int) -> dict[str, Task]:
     }
 
 
-def loss_curves(task: Task, variant: str, seeds: int, steps: int) -> np.ndarray:
+def loss_curves(task: Task, variant: str, seeds: int, steps: int, nudge: float = 0) -> np.ndarray:
     """Held-out loss by seed and evaluation. A seed fixes the first weights and the batches.
 
     The loss is always taken in float32, so that it judges the weights that were learned.
@@ -70,7 +74,7 @@ def loss_curves(task: Task, variant: str, seeds: int, steps: int) -> np.ndarray:
 
     curves = np.empty((seeds, EVALUATIONS))
     for seed in range(seeds):
-        state = initial_state(workload, seed)
+        state = initial_state(workload, seed, nudge)
         batches = np.random.default_rng(seed).choice(training, (steps, workload.input_shape[0]))
         for evaluation, period in enumerate(np.array_split(batches, EVALUATIONS)):
             for batch in period:
@@ -79,7 +83,10 @@ def loss_curves(task: Task, variant: str, seeds: int, steps: int) -> np.ndarray:
     return curves
 
 
-initial_state = jax.jit(Workload.init, static_argnums=0)
+@jax.jit(static_argnums=0)
+def initial_state(workload: Workload, seed: int, nudge: float) -> State:
+    state = workload.init(seed)
+    return state._replace(params=jax.tree.map(lambda w: w * (1 + nudge * jnp.cos(1e4 * w)), state.params))
 
 
 @jax.jit(static_argnums=0)
@@ -96,7 +103,7 @@ def summary(curves: dict[str, np.ndarray]) -> str:
     reference = curves["float32"][:, -1]
     rows = [
         [
-            label(variant),
+            variant,
             f"{final.mean():.4f}",
             f"{final.min():.4f} to {final.max():.4f}",
             f"{np.abs(final - reference).max():.4f}",
@@ -119,7 +126,7 @@ def plot(results: dict[str, dict[str, np.ndarray]], steps: int, path: Path) -> N
         axes.fill_between(
             at, reference.min(axis=0), reference.max(axis=0), color="0.8", label="float32, range of seeds"
         )
-        for variant, marker in zip(VARIANTS[1:], "o+sx", strict=True):
+        for variant, marker in zip(LEVELS, "o+sx", strict=True):
             axes.plot(
                 at,
                 curves[variant].mean(axis=0),
@@ -128,7 +135,7 @@ def plot(results: dict[str, dict[str, np.ndarray]], steps: int, path: Path) -> N
                 linewidth=0.8,
                 label=variant,
             )
-        axes.set(title=title, xlabel="step", ylabel="held-out loss", yscale="log")
+        axes.set(title=title, xlabel="step", ylabel="held-out loss")
     figure.axes[0].legend(frameon=False)
     figure.savefig(path, dpi=90)
 
@@ -148,13 +155,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name in args.tasks:
         task = tasks(args.steps)[name]
         print(f"\n## {task.title}\n", flush=True)
-        results[task.title] = {v: loss_curves(task, v, args.seeds, args.steps) for v in VARIANTS}
+        results[task.title] = {
+            "float32": loss_curves(task, "float32", args.seeds, args.steps),
+            "float32, nudged": loss_curves(task, "float32", args.seeds, args.steps, NUDGE),
+            **{level: loss_curves(task, level, args.seeds, args.steps) for level in LEVELS},
+        }
         print(summary(results[task.title]), flush=True)
     if args.plot:
         plot(results, args.steps, args.plot)
-    finals = [
-        (curve[:, -1], curves["float32"][:, -1]) for curves in results.values() for curve in curves.values()
-    ]
+    finals = [(c[level][:, -1], c["float32"][:, -1]) for c in results.values() for level in LEVELS]
     return 0 if all(within_spread(*pair) for pair in finals) else 1
 
 
