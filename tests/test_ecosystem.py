@@ -66,4 +66,4 @@ def test_diffrax(adaptive):
         return (solution.ys**2).mean()
 
     share = assert_trains(loss, Draws(1).weight(2, 32, 32), 1e-4 if adaptive else 2e-2)
-    assert share == 0 if adaptive else share > 0.9
+    assert share == 0 if adaptive else share > 0.8  # diffrax asks for float32 in its own sums.

@@ -44,12 +44,16 @@ class Forms(dict[Node, Choice]):
         self._feeds_a_product = program.upstream(read_by_products, roles.in_forward_pass)
         self._by_sizes: dict[tuple[object, ...], list[Node]] = defaultdict(list)
         for node in originals:
-            self[node] = self._settled(node) or self._judged(node)
-            for root in (None, *map(program.root, operands(node))):
-                self._by_sizes[_sizes(node), root].append(node)
+            self._add(node, self._settled(node) or self._judged(node))
         for node in sorted(program.products, key=program.backward.__contains__):
             if node not in self:
-                self[node] = self._settled(node) or self._inherited(node)
+                self._add(node, self._settled(node) or self._inherited(node))
+
+    def _add(self, node: Node, choice: Choice) -> None:
+        self[node] = choice
+        if self._roles.in_forward_pass(node):
+            for root in (None, *map(self._program.root, operands(node))):
+                self._by_sizes[_sizes(node), root].append(node)
 
     def rounds_gradient(self, product: Node, operand: Value) -> bool:
         """Whether the gradient of an operand may leave its product in half. A weight's may not."""

@@ -40,7 +40,7 @@ def operands(product: Node) -> list[Value]:
 
 
 def is_float(value: Value) -> bool:
-    return value.dtype is not None and jnp.issubdtype(value.dtype, jnp.floating)
+    return value.dtype is not None and jnp.issubdtype(value.dtype, jnp.inexact)
 
 
 class Program:
