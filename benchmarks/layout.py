@@ -15,6 +15,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ampjax import amp_jit
+from ampjax.layout import autotune
+from ampjax.tuning import sample_like
 from benchmarks.timing import hardware, table, time_interleaved
 from benchmarks.workloads import WORKLOADS, Workload
 
@@ -118,13 +120,14 @@ def workload(network: str, size: str, train: bool, layout: str, kernel_layout: s
 def variants(network: str, size: str, level: str, train: bool) -> dict[str, Callable[[], Any]]:
     def run(written: str, kernel_layout: str, layout: str | None) -> Callable[[], Any]:
         job = workload(network, size, train, written, kernel_layout)
-        step = amp_jit(job.train_step if train else job.predict, level=level, layout=layout)
-        return partial(step, jax.jit(job.init)(), jax.device_put(job.batch()))
+        fn = job.train_step if train else job.predict
+        step = jax.jit(autotune(fn, layout)) if level == "O0" else amp_jit(fn, level=level, layout=layout)
+        return partial(step, jax.tree.map(sample_like, jax.eval_shape(job.init)), jax.device_put(job.batch()))
 
     return {
         "written NHWC": run("NHWC", "HWIO", None),
         "written NHWC, OIHW": run("NHWC", "OIHW", None),
-        **{f"NCHW, {layout}": run("NCHW", "OIHW", layout) for layout in (None, "NHWC", "measure")},
+        **{f"NCHW, {layout}": run("NCHW", "OIHW", layout) for layout in (None, "NHWC", "auto", "measure")},
     }
 
 

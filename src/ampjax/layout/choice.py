@@ -11,6 +11,7 @@ from ampjax.core.graph import Graph, Node
 from ampjax.core.origin import Decision, Origin
 from ampjax.layout import convolution
 from ampjax.layout.measure import CannotMeasure, measure
+from ampjax.layout.pointwise import as_matmuls
 from ampjax.layout.rewrite import relayout
 from ampjax.layout.sites import Request
 from ampjax.policy import Level, Policy
@@ -34,18 +35,36 @@ def apply(
     request = Request({}, _scope_test(policy))
     if not (found := request.convolutions(graph)):
         return False
-    layouts, reason = _choose(graph, policy, request, [conv for conv, _ in found], is_half, finish)
+    on_cpu = cache.device().platform == "cpu"
+
+    def use_matmuls(graph: Graph) -> set[Node]:
+        # Only at O0: at the other levels, convolutions and matmuls have different rules of precision.
+        if not on_cpu or policy.layout in convolution.LAYOUTS:
+            return set()
+        return as_matmuls(graph, lambda at: request.acts_at(at) and policy.at(at).level == Level.O0)
+
+    def finish_candidate(candidate: Graph) -> None:
+        use_matmuls(candidate)
+        finish(candidate)
+
+    layouts, reason = _choose(graph, policy, request, [conv for conv, _ in found], is_half, finish_candidate)
     request = request._replace(layouts=layouts)
-    for conv, origin in found:
-        layout = request.layout_of(conv)
-        written = layout is None or convolution.is_in(conv, layout)
-        choice = f"{layout}, as written" if layout and written else layout or "as written"
-        decisions.append(Decision("layout", conv.name, choice, reason, origin))
+    choices = [_describe(conv, request.layout_of(conv)) for conv, _ in found]
     transposes = relayout(graph, request) if layouts else None
+    matmuls = use_matmuls(graph)
+    for (conv, origin), choice in zip(found, choices, strict=True):
+        choice = "NHWC, as a matmul" if conv in matmuls else choice
+        decisions.append(Decision("layout", conv.name, choice, reason, origin))
     for node, origin in transposes or ():
         shapes = f"{node.inputs[0].shape} to {node.output.shape}"
         decisions.append(Decision("layout", "transpose", shapes, "it is needed in both orders", origin))
-    return transposes is not None
+    return transposes is not None or bool(matmuls)
+
+
+def _describe(conv: Node, layout: str | None) -> str:
+    if layout is None:
+        return "as written"
+    return f"{layout}, as written" if convolution.is_in(conv, layout) else layout
 
 
 def _has_convolution(graph: Graph) -> bool:
