@@ -171,7 +171,5 @@ def backward(
     indices = [i for i, flag in enumerate(wanted) if flag]
     zeros = {i: jnp.zeros_like(spec.standard(args, i), spec.wide) for i in indices}
     totals = _sweep(spec, visit, zeros, lambda _: shift)
-    return [
-        spec.arrange(totals[i] * unscale, spec.standard_axes(i), spec.inputs[i]) if flag else None
-        for i, flag in enumerate(wanted)
-    ]
+    found = {i: spec.arrange(x * unscale, spec.standard_axes(i), spec.inputs[i]) for i, x in totals.items()}
+    return spec.gradients(args, found)

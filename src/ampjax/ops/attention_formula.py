@@ -12,7 +12,8 @@ _RENAMED = {
     "abs": "abs", "sign": "sign", "max": "maximum", "min": "minimum", "pow": "power", "sqrt": "sqrt",
     "exp": "exp", "log": "log", "tanh": "tanh", "floor": "floor", "square": "square",
     "and": "bitwise_and", "or": "bitwise_or", "xor": "bitwise_xor", "not": "invert",
-    "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater", "ge": "greater_equal",
+    "eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal",
+    "gt": "greater", "ge": "greater_equal",
 }  # fmt: skip
 OPERATIONS = frozenset({*_RENAMED, "rsqrt", "select_n", "convert_element_type"})
 
@@ -49,6 +50,11 @@ class Formula:
         if not self.args:
             return read(self)
         return compute(xp, self.op, [arg.evaluate(xp, read) for arg in self.args], self.dtype)
+
+    def with_parts(self, change: Callable[[Formula], Formula]) -> Formula:
+        if self.args or self.op == "number":
+            return dataclasses.replace(self, args=tuple(arg.with_parts(change) for arg in self.args))
+        return change(self)
 
     def parts(self) -> Iterator[Formula]:
         """The leaves that are arrays."""

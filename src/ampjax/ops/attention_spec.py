@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import math
 import string
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -47,6 +47,14 @@ class Step:
     operand: Formula | Band | None = None
     fill: float = 0.0
 
+    def parts(self) -> list[Formula]:
+        return list(self.operand.parts()) if isinstance(self.operand, Formula) else []
+
+    def with_parts(self, change: Callable[[Formula], Formula]) -> Step:
+        if isinstance(self.operand, Formula):
+            return dataclasses.replace(self, operand=self.operand.with_parts(change))
+        return self
+
     @property
     def factor(self) -> float | None:
         """What it multiplies by, if that is a known positive number."""
@@ -73,6 +81,7 @@ class Spec:
     dtype: Any  # Of the matmuls' operands.
     output_dtype: Any
     precision: Any = None
+    gradient_dtype: Any = None  # Of q, k and v, if not their own.
 
     @property
     def wide(self) -> Any:
@@ -85,8 +94,33 @@ class Spec:
 
     def lowered(self, dtype: Any) -> Spec:
         """With half operands. A float16 result would force a float16 cotangent, which nothing has scaled."""
-        output_dtype = self.output_dtype if lacks_range(dtype) else dtype
-        return dataclasses.replace(self, dtype=jnp.dtype(dtype), output_dtype=jnp.dtype(output_dtype))
+        stored = jnp.dtype(jnp.float32 if lacks_range(dtype) else dtype)
+        return dataclasses.replace(self, dtype=jnp.dtype(dtype), output_dtype=stored, gradient_dtype=stored)
+
+    def mapped(self, size: int, flags: Sequence[bool]) -> Spec:
+        """With a leading batch axis on the output and on the flagged arguments."""
+        label = (len(self.sizes),)
+        return dataclasses.replace(
+            self,
+            sizes=(*self.sizes, size),
+            inputs=tuple(
+                (label, *axes) if flag else axes for axes, flag in zip(self.inputs, flags, strict=True)
+            ),
+            output=(label, *self.output),
+            batch=label + self.batch,
+        )
+
+    @property
+    def residual_axes(self) -> Axes:
+        return tuple((label,) for label in (*self.batch, self.row))
+
+    def gradients(self, args: Sequence[jax.Array], found: Mapping[int, jax.Array]) -> list[jax.Array | None]:
+        """One entry for each argument, in the dtype that the caller expects."""
+        dtypes = [
+            x.dtype if i >= 3 or self.gradient_dtype is None else self.gradient_dtype
+            for i, x in enumerate(args)
+        ]
+        return [found[i].astype(dtype) if i in found else None for i, dtype in enumerate(dtypes)]
 
     def shape(self, axes: Axes) -> tuple[int, ...]:
         return tuple(math.prod(self.sizes[label] for label in labels) for labels in axes)
@@ -114,10 +148,12 @@ class Spec:
 
     def parts(self, args: Sequence[jax.Array]) -> dict[Formula, jax.Array]:
         """Each array that the steps read, broadcastable to the scores in standard layout."""
-        operands = [s.operand for s in (*self.scores, *self.weights) if isinstance(s.operand, Formula)]
         matrix = tuple((label,) for label in (*self.batch, self.row, self.column))
         parts = {}
-        for part in (*self.positions, *(part for operand in operands for part in operand.parts())):
+        for part in (
+            *self.positions,
+            *(part for step in self.scores + self.weights for part in step.parts()),
+        ):
             if part.op == "input":
                 parts[part] = self.standard(args, part.leaf)
             else:

@@ -36,6 +36,12 @@ class Swapped:
         return [v for v in values if sum(size in (T, S) for size in v.shape) > 1]
 
 
+def quickly(fn):
+    """`jax.jit` with little optimisation: these tests spend their time compiling."""
+    options = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+    return jax.jit(fn, compiler_options=options)
+
+
 def normal(*shapes):
     rng = np.random.default_rng(0)
     return [jnp.asarray(rng.normal(size=shape), jnp.float32) for shape in shapes]

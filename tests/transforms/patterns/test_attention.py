@@ -6,7 +6,7 @@ from jax import lax
 
 from ampjax.ops import attention_blockwise
 from ampjax.ops.attention_spec import Band
-from tests.transforms.patterns.swapping import S, Swapped, T, assert_close, normal, with_gradients
+from tests.transforms.patterns.swapping import S, Swapped, T, assert_close, normal, quickly, with_gradients
 
 B, H, D = 2, 4, 8
 SELF, CROSS = [(B, T, H, D)] * 3, [(B, T, H, D), (B, S, H, D), (B, S, H, D)]
@@ -131,35 +131,73 @@ SPELLINGS = {
     "exp twice": (using(softmax=exp_twice), CROSS, FULL, 0),
     "no shift": (using(softmax=lambda s: (e := jnp.exp(s)) * (1 / e.sum(-1)[..., None])), CROSS, FULL, 0),
     "log_softmax": (using(softmax=lambda s: jnp.exp(jax.nn.log_softmax(s))), CROSS, FULL, 0),
-    "logsumexp": (using(softmax=lambda s: jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True))), CROSS, FULL, 0),
+    "logsumexp": (
+        using(softmax=lambda s: jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True))),
+        CROSS,
+        FULL,
+        0,
+    ),
     "normalised last": (normalised_last, CROSS, FULL, 0),
     "softmax where": (
-        lambda q, k, v: attend(q, k, v, softmax=lambda s: jax.nn.softmax(s, where=causal() & real_tokens(q)[:, None, None])),
-        SELF, CAUSAL, 0,
+        lambda q, k, v: attend(
+            q, k, v, softmax=lambda s: jax.nn.softmax(s, where=causal() & real_tokens(q)[:, None, None])
+        ),
+        SELF,
+        CAUSAL,
+        0,
     ),
-    "sliding": (using(scores=lambda s: jnp.where((distance() >= 0) & (distance() < 3), s, -1e9)), SELF, Band(-2, 0), 0),
+    "sliding": (
+        using(scores=lambda s: jnp.where((distance() >= 0) & (distance() < 3), s, -1e9)),
+        SELF,
+        Band(-2, 0),
+        0,
+    ),
     "strictly causal": (using(scores=lambda s: jnp.where(distance() <= 0, -1e9, s)), SELF, Band(high=-1), 0),
     "strided": (using(scores=lambda s: jnp.where(lax.rem(distance(), 2) == 0, s, -1e9)), SELF, FULL, 0),
     "additive causal": (using(scores=lambda s: s - 1e9 * (1 - jnp.tri(T))), SELF, CAUSAL, 0),
     "additive padding": (
-        lambda q, k, v: attend(q, k, v, lambda s: s + jnp.triu(jnp.full((T, T), -1e9), 1) + ~real_tokens(q)[:, None, None] * -1e9),
-        SELF, CAUSAL, 0,
+        lambda q, k, v: attend(
+            q, k, v, lambda s: s + jnp.triu(jnp.full((T, T), -1e9), 1) + ~real_tokens(q)[:, None, None] * -1e9
+        ),
+        SELF,
+        CAUSAL,
+        0,
     ),
     "masked rows, finite": (padded(LOWEST), SELF, CAUSAL, 0),
     "masked rows, two fills": (padded(-1e9, -1e4), SELF, CAUSAL, 0),
-    "alibi": (lambda q, k, v, m: attend(q, k, v, lambda s: s - m * abs(distance())), [*SELF, (H, 1, 1)], FULL, 0),
+    "alibi": (
+        lambda q, k, v, m: attend(q, k, v, lambda s: s - m * abs(distance())),
+        [*SELF, (H, 1, 1)],
+        FULL,
+        0,
+    ),
     "bias": (lambda q, k, v, b: attend(q, k, v, lambda s: b + s), [*CROSS, (H, T, S)], FULL, 1),
     "full bias": (lambda q, k, v, b: attend(q, k, v, lambda s: s + b), [*CROSS, (B, H, T, S)], FULL, 1),
     "head gates": (lambda q, k, v, g: attend(q, k, v, weights=lambda p: p * g), [*CROSS, (H, 1, 1)], FULL, 0),
     "repeat": (lambda q, k, v: attend(q, jnp.repeat(k, 2, 2), jnp.repeat(v, 2, 2)), GROUPED, FULL, 0),
-    "tile": (lambda q, k, v: attend(q, jnp.tile(k, (1, 1, 2, 1)), jnp.tile(v, (1, 1, 2, 1))), GROUPED, FULL, 0),
+    "tile": (
+        lambda q, k, v: attend(q, jnp.tile(k, (1, 1, 2, 1)), jnp.tile(v, (1, 1, 2, 1))),
+        GROUPED,
+        FULL,
+        0,
+    ),
     "multi-query": (
         lambda q, k, v: attend(q, *(jnp.broadcast_to(x, q.shape) for x in (k, v))),
-        [SELF[0], (B, T, 1, D), (B, T, 1, D)], FULL, 0,
+        [SELF[0], (B, T, 1, D), (B, T, 1, D)],
+        FULL,
+        0,
     ),
-    "shared queries": (lambda q, k, v: jax.nn.softmax(jnp.einsum("td,bsd->bts", q, k)) @ v, [(T, D), (B, S, D), (B, S, D)], FULL, 0),
+    "shared queries": (
+        lambda q, k, v: jax.nn.softmax(jnp.einsum("td,bsd->bts", q, k)) @ v,
+        [(T, D), (B, S, D), (B, S, D)],
+        FULL,
+        0,
+    ),
     "dropout": (
-        using(weights=lambda p: jnp.where(jax.random.bernoulli(KEY, 0.7, p.shape), p / 0.7, 0)), CROSS, FULL, 1
+        using(weights=lambda p: jnp.where(jax.random.bernoulli(KEY, 0.7, p.shape), p / 0.7, 0)),
+        CROSS,
+        FULL,
+        1,
     ),
     "linen": (linen(), SELF, CAUSAL, 0),
     "linen dropout": (linen(0.3), SELF, CAUSAL, 1),
@@ -169,9 +207,12 @@ SPELLINGS = {
     "jax.nn grouped": (jax_nn(is_causal=True), GROUPED, CAUSAL, 0),
     "jax.nn bias": (jax_nn(local_window_size=(3, 1)), [*GROUPED, (1, H, T, T)], Band(-3, 1), 1),
     "jax.nn lengths": (
-        jax_nn(query_seq_lengths=np.int32([T, 3]), key_value_seq_lengths=np.int32([5, S])), CROSS, FULL, 0
+        jax_nn(query_seq_lengths=np.int32([T, 3]), key_value_seq_lengths=np.int32([5, S])),
+        CROSS,
+        FULL,
+        0,
     ),
-}  # fmt: skip
+}
 
 
 def spec_of(swapped):
@@ -184,7 +225,7 @@ def test_spellings(name):
     fn, shapes, band, matrices = SPELLINGS[name]
     args, step = normal(*shapes), with_gradients(fn)
     swapped = Swapped(step)
-    assert_close(jax.jit(swapped)(*args), jax.jit(step)(*args))
+    assert_close(quickly(swapped)(*args), quickly(step)(*args))
     assert [d.choice for d in swapped.decisions] == ["fused"], swapped.decisions
     assert swapped.count("attention_pullback") == 1
     spec, node = spec_of(swapped)
@@ -196,9 +237,9 @@ def test_spellings(name):
 
 def test_rows_of_minus_infinity_are_nan_as_in_the_original():
     args, step = normal(*SELF), with_gradients(padded(-jnp.inf))
-    want = jax.jit(step)(*args)
+    want = quickly(step)(*args)
     assert np.isnan(want[0][1, :6]).all() and not np.isnan(want[0][1, 6:]).any()
-    assert_close(jax.jit(Swapped(step))(*args), want)
+    assert_close(quickly(Swapped(step))(*args), want)
 
 
 def test_a_bias_shared_by_layers_gets_its_gradient():
@@ -207,7 +248,7 @@ def test_a_bias_shared_by_layers_gets_its_gradient():
         return attend(attend(q, k, v, lambda s: s + bias), k, v, lambda s: s + bias)
 
     args, swapped = normal(*SELF, (T, H)), Swapped(with_gradients(fn))
-    assert_close(jax.jit(swapped)(*args), jax.jit(with_gradients(fn))(*args))
+    assert_close(quickly(swapped)(*args), quickly(with_gradients(fn))(*args))
     assert swapped.count("attention_pullback") == 2
 
 

@@ -15,7 +15,7 @@ from ampjax.policy import Level, Policy, amp_scope
 from ampjax.transforms import patterns
 from ampjax.transforms.context import Context
 from ampjax.transforms.patterns.match import Match, Pattern
-from tests.transforms.patterns.swapping import Swapped, T, assert_close, normal, with_gradients
+from tests.transforms.patterns.swapping import Swapped, T, assert_close, normal, quickly, with_gradients
 
 W, X = normal((3, 4, 4), (2, T, 4))
 POLICIES = jax.checkpoint_policies
@@ -89,7 +89,7 @@ PLACES = {
 def test_forward_and_backward_are_swapped_in_a_differentiated_program(name):
     fn, forwards = PLACES[name]
     swapped = Swapped(with_gradients(fn))
-    assert_close(jax.jit(swapped)(W, X), jax.jit(with_gradients(fn))(W, X))
+    assert_close(quickly(swapped)(W, X), quickly(with_gradients(fn))(W, X))
     assert {d.choice for d in swapped.decisions} == {"fused"}
     assert not swapped.matrices()
     assert swapped.count("attention") == forwards
@@ -104,7 +104,7 @@ def test_forward_and_backward_are_swapped_in_a_differentiated_program(name):
 def test_a_swapped_function_can_be_differentiated(name):
     fn, _ = PLACES[name]
     swapped = Swapped(fn)
-    assert_close(jax.jit(with_gradients(swapped))(W, X), jax.jit(with_gradients(fn))(W, X))
+    assert_close(quickly(with_gradients(swapped))(W, X), quickly(with_gradients(fn))(W, X))
     assert swapped.count("attention") == 1 and not swapped.matrices()
 
 
@@ -138,7 +138,7 @@ STEPS = {
 @pytest.mark.parametrize("name", STEPS)
 def test_steps(name):
     swapped = Swapped(STEPS[name])
-    assert_close(jax.jit(swapped)(W[0], X), jax.jit(STEPS[name])(W[0], X))
+    assert_close(quickly(swapped)(W[0], X), quickly(STEPS[name])(W[0], X))
     assert swapped.count("attention_pullback") and not swapped.matrices(), swapped.decisions
 
 
@@ -147,7 +147,7 @@ def test_a_swapped_program_has_higher_derivatives(step):
     def derivatives(f):
         return lambda w, x: (jax.jvp(f, (w, x), (w, x)), jax.grad(lambda w: (f(w, x) ** 2).sum())(w))
 
-    assert_close(jax.jit(derivatives(Swapped(step)))(W[0], X), jax.jit(derivatives(step))(W[0], X))
+    assert_close(quickly(derivatives(Swapped(step)))(W[0], X), quickly(derivatives(step))(W[0], X))
 
 
 @jax.custom_vjp
@@ -198,7 +198,7 @@ DECLINED = {
 def test_declined_regions_stay_as_written(name):
     fn, reason = DECLINED[name]
     swapped = Swapped(fn)
-    assert_close(jax.jit(swapped)(W[0], X), jax.jit(fn)(W[0], X), 0)
+    assert_close(quickly(swapped)(W[0], X), quickly(fn)(W[0], X), 0)
     assert {d.choice for d in swapped.decisions} == {"as written"}
     assert re.search(reason, swapped.decisions[0].reason)
     assert "test_engine.py" in swapped.decisions[0].origin.source
@@ -214,7 +214,7 @@ def test_custom_rules_round_a_region_survive():
         return attend(scaled_gradient(x, 3.0), scaled_gradient(x, -1.0), lax.stop_gradient(x)) @ w
 
     swapped = Swapped(fn)
-    assert_close(jax.jit(with_gradients(swapped))(W[0], X), jax.jit(with_gradients(fn))(W[0], X))
+    assert_close(quickly(with_gradients(swapped))(W[0], X), quickly(with_gradients(fn))(W[0], X))
     assert swapped.count("attention") == 1
 
 

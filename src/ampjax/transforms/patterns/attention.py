@@ -13,11 +13,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from ampjax.core.graph import Node, Value
+from ampjax.ops import attention_cudnn
 from ampjax.ops.attention import fused_attention
 from ampjax.ops.attention_formula import Formula
 from ampjax.ops.attention_spec import MASKED, Band, Spec, Step
 from ampjax.ops.fused import FusedOp
-from ampjax.policy import Policy
+from ampjax.policy import Level, Policy
 from ampjax.transforms.patterns import axes, constants, masks
 from ampjax.transforms.patterns.axes import Label, Layout, NoMatch
 from ampjax.transforms.patterns.match import Declined, Match, Pattern
@@ -28,6 +29,7 @@ from ampjax.transforms.patterns.terms import dot_labels, source_axes
 
 # With fewer scores than this for each head, the blockwise version saves too little to be worth its loop.
 _LARGE = 512 * 512
+_NARROWEST = 16  # Below this, the precision pass keeps a product in float32.
 _MOST_VISITS = 64  # Keeps the search from one product bounded.
 
 
@@ -51,15 +53,24 @@ class _Search:
     def __init__(self, program: Program):
         self._program = program
         self._visits = 0
+        self._total: Placed | None = None
         self._frozen: set[Node] = set()
 
-    def attention(self, product: Node, side: int) -> _Found:
-        output, layout = self._last_view(product.output)
-        operands, summed = _product_operands(product, layout(product.output))
+    def attention(self, last: Node, side: int) -> _Found:
+        """`last` is the second product, or the division that normalises its result."""
+        output, layout = self._last_view(last.output)
+        softmax = Softmax(self._program, ())
+        result = last.output, layout(last.output)
+        if last.name == "div":
+            result, self._total = (softmax.peel(x, axes.of_operand(x, result[1])) for x in last.inputs)
+        product = result[0].node
+        if not product or product.name != "dot_general" or result[0].size != output.size:
+            raise NoMatch
+        operands, summed = _product_operands(product, result[1])
         weights, values = operands[side], operands[1 - side]
         if len(summed) != 1:
             raise NoMatch
-        softmax = Softmax(self._program, summed)
+        softmax.over = summed
         logits, after = self._softmax(softmax, *weights)
         (first, matrix), before = self._scores(softmax, *logits)
         assert first.node
@@ -93,6 +104,8 @@ class _Search:
     def _softmax(self, softmax: Softmax, value: Value, layout: Layout) -> tuple[Placed, list]:
         value, layout = self._visit(softmax, value, layout)
         with contextlib.suppress(NoMatch):
+            if self._total:
+                return softmax.normalised((value, layout), self._total), []
             return softmax.logits(value, layout), []
         for node, index in self._carriers(value, ("mul", "div")):
             if node.name != "select_n" or constants.number(self._program, node.inputs[3 - index]) == 0:
@@ -198,7 +211,7 @@ def _describe(program: Program, found: _Found) -> tuple[Spec, list[Value]]:
     drafts = [*scales, *_steps(program, found.scores)], _steps(program, found.weights)
     matrix, over, depth = axes.labels_of(found.matrix), axes.atoms(keys), axes.atoms(found.depth)
     in_q, in_k, in_v = (set(axes.labels_of(layout)) for _, layout in placed)
-    if len(over) != 1 or not depth or over[0] in in_q:
+    if len(over) != 1 or not depth or over[0] in in_q or in_k - in_q - in_v:
         raise NoMatch
     queries = [label for label in matrix if label not in in_k and label not in in_v]
     row = max(queries, key=lambda label: (label.size == over[0].size, label.size), default=Label(1))
@@ -209,20 +222,14 @@ def _describe(program: Program, found: _Found) -> tuple[Spec, list[Value]]:
     def numbered(layout: Layout) -> Any:
         return tuple(tuple(numbers[label] for label in labels) for labels in axes.signature(layout))
 
-    def final(formula: Any) -> Any:
-        if not isinstance(formula, Formula) or formula.op == "number":
-            return formula
-        if formula.op == "position":
-            return dataclasses.replace(formula, leaf=numbered((formula.leaf,))[0])
-        if formula.op == "input":
-            if formula.leaf not in placed[3:]:
-                placed.append(formula.leaf)
-            return dataclasses.replace(formula, leaf=placed.index(formula.leaf, 3))
-        return dataclasses.replace(formula, args=tuple(map(final, formula.args)))
+    def final(part: Formula) -> Formula:
+        if part.op == "position":
+            return dataclasses.replace(part, leaf=numbered((part.leaf,))[0])
+        if part.leaf not in placed[3:]:
+            placed.append(part.leaf)
+        return dataclasses.replace(part, leaf=placed.index(part.leaf, 3))
 
-    scores, weights = (
-        tuple(dataclasses.replace(s, operand=final(s.operand)) for s in each) for each in drafts
-    )
+    scores, weights = (tuple(step.with_parts(final) for step in steps) for steps in drafts)
     spec = Spec(
         sizes=tuple(label.size for label in order),
         inputs=tuple(numbered(layout) for _, layout in placed),
@@ -242,7 +249,26 @@ def _describe(program: Program, found: _Found) -> tuple[Spec, list[Value]]:
     scores = tuple(masks.as_band(program, step, spec, inputs) for step in scores)
     if not found.softmax.shifted:  # exp has flushed these to zero, so a row of them is 0 / 0.
         scores = tuple(dataclasses.replace(s, fill=-math.inf) if s.fill <= MASKED else s for s in scores)
-    return dataclasses.replace(spec, scores=scores), inputs
+    return _without_unread(dataclasses.replace(spec, scores=scores), inputs)
+
+
+def _without_unread(spec: Spec, inputs: list[Value]) -> tuple[Spec, list[Value]]:
+    """Drops the constants that turned out to be bands."""
+    read = {
+        part.leaf for step in (*spec.scores, *spec.weights) for part in step.parts() if part.op == "input"
+    }
+    kept = [0, 1, 2, *sorted(read)]
+
+    def renumbered(leaf: Formula) -> Formula:
+        return dataclasses.replace(leaf, leaf=kept.index(leaf.leaf)) if leaf.op == "input" else leaf
+
+    scores, weights = (
+        tuple(step.with_parts(renumbered) for step in steps) for steps in (spec.scores, spec.weights)
+    )
+    layouts = tuple(spec.inputs[i] for i in kept)
+    return dataclasses.replace(spec, inputs=layouts, scores=scores, weights=weights), [
+        inputs[i] for i in kept
+    ]
 
 
 def _precision(products: Sequence[Node]) -> Any:
@@ -280,22 +306,28 @@ def _match(program: Program, node: Node, policy: Policy) -> Match | None:
             break
     else:
         return None
-    if policy.fuse == "auto" and math.prod(spec.lengths) < _LARGE:
-        raise Declined(f"{_summary(spec)} is too small to gain from blocks, and cuDNN does not take it")
     depth, features = spec.shape((spec.depth, spec.features))
+    width = min(depth, features, spec.lengths[1])
     lowerable = spec.precision is None and spec.dtype == jnp.float32
+    lowered = lowerable and policy.level != Level.O0 and width >= _NARROWEST
+    obstacle = attention_cudnn.why_not(spec.lowered(policy.dtype) if lowered else spec)
+    if policy.fuse == "auto" and math.prod(spec.lengths) < _LARGE and (obstacle or spec.lengths[0] == 1):
+        raise Declined(
+            f"{_summary(spec)} is too small to gain from blocks, and {obstacle or 'has one query'}"
+        )
+    how = f"in blocks, since {obstacle}" if obstacle else "in cuDNN on a GPU, if its operands are half"
     return Match(
         inputs=inputs,
         output=found.output[0],
         hidden=[found.products[0].output],
-        reason=f"{_summary(spec)} runs blockwise",
+        reason=f"{_summary(spec)} runs {how}",
         op=lambda dtype: _op(spec, dtype),
         trusted=frozenset(found.softmax.trusted),
         operands=(0, 1, 2) if lowerable else (),
         half_output=lowerable,
-        width=min(depth, features, spec.lengths[1]),
+        width=width,
         multiply_adds=found.products[0].output.size * (depth + features),
     )
 
 
-ATTENTION = Pattern("attention", frozenset({"dot_general"}), _match)
+ATTENTION = Pattern("attention", frozenset({"dot_general", "div"}), _match)

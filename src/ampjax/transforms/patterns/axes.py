@@ -45,12 +45,17 @@ def signature(layout: Layout) -> tuple[tuple[Label, ...], ...]:
 
 def is_move(node: Node) -> bool:
     """Whether `through` can follow a node."""
-    return source_axes(node) is not None or (node.name == "reshape" and node.params["dimensions"] is None)
+    reshapes = node.name == "reshape" and node.params["dimensions"] is None
+    return reshapes or node.name == "tile" or source_axes(node) is not None
 
 
 def through(node: Node, layout: Layout) -> Layout:
     """The layout of a move's operand, given that of its result. What it broadcasts over is lost."""
     shape = node.inputs[0].shape
+    if node.name == "tile":
+        return _regrouped(layout, [n for pair in zip(node.params["reps"], shape, strict=True) for n in pair])[
+            1::2
+        ]
     if (axes := source_axes(node)) is None:
         return _regrouped(layout, shape)
     behind = dict(zip(axes, layout, strict=True))

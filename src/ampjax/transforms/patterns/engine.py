@@ -48,7 +48,7 @@ def run(patterns: Sequence[Pattern], graph: Graph, context: Context) -> None:
                 proof.check_hidden_values_die(program, match, region, proved)
                 edits.include(Swap(program, pattern.name, match, proved).edits)
                 taken |= terms
-                choice, reason = "fused", match.reason + ", with its backward pass" * bool(proved)
+                choice, reason = "fused", match.reason + "; its backward pass is proved" * bool(proved)
             except Declined as declined:
                 choice, reason = "as written", str(declined)
             context.decisions.append(Decision("pattern", pattern.name, choice, reason, node.origin))

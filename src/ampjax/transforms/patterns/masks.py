@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from ampjax.core.graph import Value
@@ -75,6 +76,8 @@ class Reader:
         if not node or self._budget < 0:
             return whole
         differentiable &= is_float(value)
+        if any(x.dtype is None or jnp.issubdtype(x.dtype, jnp.complexfloating) for x in node.inputs):
+            return whole
         if node.name == "iota":
             return Formula("position", value.dtype, leaf=layout[node.params["dimension"]])
         if source_axes(node) is not None:

@@ -242,9 +242,11 @@ def check_hidden_values_die(program: Program, match: Match, region: Graph, prove
     replaced = {term(match.output)} | {view.term for b in proved for view in b.whole.values()}
     edges = {(a.add, a.add.inputs[a.index]) for b in proved for parts in b.split.values() for a in parts}
     stack = [v for hidden in match.hidden for v in program.equals(term(hidden))]
-    seen = set(stack)
+    seen, inputs = set(stack), set(map(term, match.inputs))
     while stack:
         value = stack.pop()
+        if term(value) in inputs:
+            raise Declined("one of its operands is made from its own intermediates")
         for user in program.users(value):
             if (user, value) in edges:
                 continue

@@ -41,7 +41,7 @@ def tracing_at(origin: Origin, values: Sequence[Value]) -> Iterator[None]:
 def route(value: Value, position: float, source: Scope, target: Scope, before: float) -> Value | None:
     """`value`, made at `position` in `source`, as `target` sees it before position `before`.
 
-    None if there is no way. Like a residual, it may leave a scan, cond or shard_map only to enter a later one.
+    None if there is no way: it may leave a scan, cond or shard_map only to enter a later one.
     """
     ups, downs = source.ancestry(), target.ancestry()
     while ups and downs and ups[-1] is downs[-1]:

@@ -74,6 +74,7 @@ class Terms:
 
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
+        self._scalars: dict[int, np.ndarray] = {}
 
     def named(self, key: Hashable, shape: Sequence[Any]) -> View:
         """The value of that shape which `key` stands for."""
@@ -86,8 +87,13 @@ class Terms:
     def constant(self, value: Value) -> View:
         const = value.const
         if value.size == 1 and isinstance(const, int | float | np.ndarray | np.generic):
-            return self.named((value.dtype, np.asarray(const, value.dtype).tobytes()), value.shape)
+            return self._scalar(np.asarray(const, value.dtype), value.shape)
         return self.named(_Identity(const), value.shape)
+
+    def _scalar(self, number: np.ndarray, shape: Sequence[Any]) -> View:
+        term = self._number((number.dtype, number.tobytes()))
+        self._scalars[term] = number
+        return View(term, (None,) * len(shape))
 
     def results(self, node: Node, views: Sequence[View]) -> list[View]:
         """What a node without effects or bodies gives when its operands are `views`."""
@@ -96,6 +102,11 @@ class Terms:
                 View(views[0].term, tuple(None if axis is None else views[0].axes[axis] for axis in axes))
             ]
         name, params = node.name, node.params
+        if name == "convert_element_type" and views[0].term in self._scalars:  # Tracing may fold it, or not.
+            number = self._scalars[views[0].term]
+            if jnp.issubdtype(node.output.dtype, jnp.floating) and not np.iscomplexobj(number):
+                with np.errstate(all="ignore"):
+                    return [self._scalar(number.astype(node.output.dtype), node.output.shape)]
         if name in ELEMENTWISE or name == "pvary":
             labels = [range(len(view.axes)) for view in views]
             return [self._indexed(node, views, labels, range(len(node.output.shape)), ())]
