@@ -1,7 +1,7 @@
 """The generated kernels against XLA, torch.compile and a plain copy: `python -m benchmarks.kernels`.
 
-On a GPU the times are the profiler's, summed over kernels. Elsewhere no kernel runs, and the times
-show only that `fuse=True` costs nothing there.
+On a GPU the times are the profiler's, summed over kernels. Elsewhere no kernel runs, and XLA
+compiles every variant.
 """
 
 import argparse

@@ -122,6 +122,17 @@ def test_nan_and_inf_spread_as_in_the_plain_version(name, backend):
     assert_close(got, exactly(transform(plain), x, *rest))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [1001, 768, 8192])
+def test_many_blocks_on_a_gpu(width):
+    def fn(x, bias):
+        return layer_norm(x, bias) if width % 128 == 0 else chain(x, bias)
+
+    args = arrays(f"bf16[4099,{width}]", f"f32[{width}]")
+    assert count_kernels(with_gradients(ops.fuse(fn)), *args) == 2
+    assert_close(jax.jit(with_gradients(ops.fuse(fn)))(*args), exactly(with_gradients(fn), *args), 2e-2)
+
+
 PARAMETERS = {"y": -3, "dtype": "bfloat16", "value": 2.0, "alpha": 0.5, "beta": 2.0}
 POINTS = np.float32([np.nan, np.inf, -np.inf, 0, -0.0, 1e-9, -1e-9, 1e-3, -0.3, 0.6, 1, -1, 3, -5, -9, 50])
 ENTRIES = (*arithmetic.ENTRIES, *activations.ENTRIES)

@@ -41,6 +41,14 @@ def test_an_op_outside_the_table_is_named(fn, name):
         ops.fuse(fn)(X)
 
 
+def test_fused_functions_nest():
+    def outer(wrap):
+        return with_gradients(wrap(lambda x, bias: wrap(lambda x: nn.silu(x + bias))(x) * x))
+
+    assert count_kernels(outer(ops.fuse), X, BIAS) == 2
+    assert_close(outer(ops.fuse)(X, BIAS), outer(jax.jit)(X, BIAS))
+
+
 def test_a_declined_shape_runs_as_written():
     x = X[:, :100]
     assert count_kernels(with_gradients(ops.fuse(nn.softmax)), x) == 0

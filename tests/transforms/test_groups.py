@@ -13,8 +13,10 @@ from jax.sharding import PartitionSpec as P
 
 from ampjax import amp, amp_jit, amp_scope, ops
 from ampjax.core import tracing, walker
+from ampjax.core.graph import Macro
 from ampjax.kernels import dispatch, grouping
 from ampjax.kernels.group import Kind
+from ampjax.ops.fused import FusedOp
 from ampjax.ops.kernel_call import kernel_p
 from ampjax.policy import Level, Policy
 from ampjax.transforms import groups
@@ -24,6 +26,7 @@ from tests.kernels.harness import (
     assert_close,
     count_kernels,
     cuda_text,
+    exactly,
     interpreted,
     with_gradients,
 )
@@ -100,6 +103,37 @@ def test_a_differentiated_function_stores_no_residual_that_it_can_recompute():
     assert [v.shape for v in forward.outputs] == [(2, 8, 128)]
     assert sorted(v.shape for v in backward.outputs) == [(2, 8, 128), (128,)]
     assert_close(interpreted(grouped(step), *BLOCK[:3]), step(*BLOCK[:3]))
+
+
+@pytest.mark.parametrize(("level", "dtype"), [("O1", "float16"), ("O2", "bfloat16"), ("O3", "bfloat16")])
+def test_kernels_follow_the_precision_plan(level, dtype):
+    fused, plain = (with_gradients(amp(block, level=level, dtype=dtype, fuse=fuse)) for fuse in (True, False))
+    assert count_kernels(fused, *BLOCK) == 2
+    assert_close(interpreted(fused, *BLOCK), exactly(plain, *BLOCK), 0.05)
+
+
+def test_a_cotangent_on_its_way_to_a_half_matmul_is_stored_in_half():
+    def loss(w, b, x):
+        return jnp.square(nn.gelu(x @ w + b) @ w).sum()
+
+    args = arrays("f32[256,256]", "f32[256]", "f32[512,256]")
+    stored = [
+        v for node in calls(amp(jax.grad(loss, (0, 1)), level="O2", fuse=True), *args) for v in node.outputs
+    ]
+    assert {v.dtype.name for v in stored if v.shape == (512, 256)} == {"bfloat16"}
+
+
+def test_a_macro_of_table_operations_joins_its_neighbours_and_keeps_its_pullback():
+    doubling = FusedOp(jnp.exp, lambda x: (jnp.exp(x), ()), lambda args, out, _, g, wanted: [2 * g * out])
+
+    def fn(x):
+        graph, _ = tracing.trace(lambda x: jnp.exp(x + 1) * 3, x)
+        graph.nodes[1].primitive, graph.nodes[1].params = Macro("exp", lambda x: [doubling(x)]), {}
+        groups.apply(graph, Context(Policy(fuse=True)))
+        return walker.evaluate(graph, [x])[0].sum()
+
+    assert count_kernels(jax.value_and_grad(fn), GATE[0]) == 2
+    assert_close(jax.grad(fn)(GATE[0]), 6 * jnp.exp(GATE[0] + 1))
 
 
 def test_a_path_out_of_a_group_and_back_splits_it():

@@ -77,6 +77,7 @@ SPELLINGS: dict[str, Callable[..., Array]] = {
     "erf": _erf,
     "erfc": _erfc,
     "neg": lambda x: x * -1,  # On jax 0.10 Mosaic computes 0 - x, which never gives -0.
+    "sqrt": lambda x: jnp.where((x == 0) | (x == jnp.inf), x, x * lax.rsqrt(x)),
     "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x)),
     "is_finite": lambda x: jnp.abs(x) < jnp.inf,
 }

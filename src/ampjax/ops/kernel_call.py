@@ -128,8 +128,9 @@ def _batch(args: Sequence[Any], axes: Sequence[Any], *, jaxpr: Any, **params: An
     return results, [0] * len(results)
 
 
-def _drop_unused(used_outputs: list[bool], eqn: Any) -> tuple[list[bool], Any]:
+def _drop_unused(used_outputs: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     """XLA cannot remove an output from a kernel."""
+    eqn = rest[-1]  # From jax 0.12, the liveness of refs comes before it.
     if not any(used_outputs):
         return [False] * len(eqn.invars), None
     jaxpr, used_inputs = _pruned(eqn.params["jaxpr"], used_outputs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from ampjax.core import tracing
 from ampjax.core.fused import FusedProduct
@@ -14,6 +15,8 @@ from ampjax.kernels import dispatch, grouping, launch, swapping, vocabulary
 from ampjax.kernels.group import Group
 from ampjax.kernels.tiling import Declined
 from ampjax.ops import kernel_call
+from ampjax.ops.product import Product
+from ampjax.ops.scaling import lacks_range
 from ampjax.transforms.context import Context
 
 
@@ -78,8 +81,9 @@ def _open_macros(graph: Graph, wanted: Callable[[Node], bool]) -> None:
     """Spells out the macros of earlier passes that hold nothing but table operations, such as a norm."""
     nodes: list[Node] = []
     new: dict[Value, Value] = {}
+    casts: dict[tuple[Value, Any], Value] = {}
     for node in graph.nodes:
-        inside = [node]
+        node.inputs = [new.get(value, value) for value in node.inputs]
         if (
             isinstance(node.primitive, Macro)
             and not isinstance(node.primitive, FusedProduct)
@@ -90,8 +94,25 @@ def _open_macros(graph: Graph, wanted: Callable[[Node], bool]) -> None:
             results = tracing.splice(fn, node.inputs, node.origin, body.nodes)
             same_types = [v.aval for v in results] == [v.aval for v in node.outputs]
             if same_types and all(vocabulary.is_known(inner) for inner, _ in body.walk()):
-                inside = body.nodes
-                new.update(zip(node.outputs, (new.get(v, v) for v in results), strict=True))
-        nodes += inside
+                new.update(zip(node.outputs, results, strict=True))
+                nodes += body.nodes
+                continue
+            if len(body.nodes) == 1 and isinstance(product := body.nodes[0].params.get("product"), Product):
+                _cast_operands(node, product, casts, nodes)
+        nodes.append(node)
     graph.nodes = nodes
-    graph.substitute(new)
+    graph.outputs = [new.get(value, value) for value in graph.outputs]
+
+
+def _cast_operands(
+    node: Node, product: Product, casts: dict[tuple[Value, Any], Value], nodes: list[Node]
+) -> None:
+    """A product narrows its own operands, which is too late for a kernel that has stored them wide."""
+    # The product's own cast has the better derivative, so it stays until the derivative has been taken.
+    if lacks_range(product.dtype) or not node.origin.differentiated:
+        return
+    for i, value in enumerate(node.inputs[:2]):
+        if value.dtype != product.dtype and value.node and vocabulary.entry_of(value.node):
+            if (key := (value, product.dtype)) not in casts:
+                (casts[key],) = tracing.splice(lambda x: x.astype(product.dtype), [value], node.origin, nodes)
+            node.inputs[i] = casts[key]
