@@ -9,7 +9,7 @@ Only the sequence axes are ever sliced, so a sharding of batches or heads needs 
 from __future__ import annotations
 
 import functools
-import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +21,10 @@ from jax import lax
 from ampjax.ops.attention_spec import Parts, Spec
 from ampjax.ops.scaling import lacks_range, scaled
 
-BLOCK = 256
+
+def block_size() -> int:
+    """A CPU wants its blocks in cache. An accelerator wants few launches."""
+    return 128 if jax.default_backend() == "cpu" else 512
 
 
 class _Span(NamedTuple):
@@ -59,24 +62,22 @@ def _add(whole: jax.Array, block: jax.Array, rows: _Span, columns: _Span | None 
 def _sweep(spec: Spec, visit: Callable[..., Any], state: Any, shift: Callable[[Any], jax.Array]) -> Any:
     """Folds `visit(state, rows, columns)` over the blocks that can have weight."""
     (band, ceiling), lengths = spec.visible, spec.lengths
-    sizes = [-(-length // -(-length // BLOCK)) for length in lengths]
-    visible, masked = [], []
-    for i, j in itertools.product(
-        *(range(0, length, size) for length, size in zip(lengths, sizes, strict=True))
-    ):
-        top = min(i, lengths[0] - sizes[0])
-        reached = j - (top + sizes[0] - 1) <= band.high and j + sizes[1] - 1 - top >= band.low
-        (visible if reached else masked).append((i, j))
-    corners = jnp.asarray(visible + masked, jnp.int32)
+    most = block_size()
+    sizes = [math.ceil(length / math.ceil(length / most)) for length in lengths]
+    pairs = np.mgrid[: lengths[0] : sizes[0], : lengths[1] : sizes[1]].reshape(2, -1)
+    offsets = pairs[1] - pairs[0]
+    reached = (offsets - sizes[0] < band.high) & (offsets + sizes[1] > band.low)
+    corners = jnp.asarray(pairs.T[np.argsort(~reached, kind="stable")], jnp.int32)
+    visible = int(reached.sum())
 
     def step(n: jax.Array, state: Any) -> Any:
         return visit(state, *map(_Span, corners[n], sizes, lengths))
 
-    state = lax.fori_loop(0, len(visible), step, state)
-    if masked and spec.may_mask_a_row:
+    state = lax.fori_loop(0, visible, step, state)
+    if visible < len(corners) and spec.may_mask_a_row:
         # A row with no visible key spreads its weight over the masked ones.
-        stop = jnp.where(jnp.any(shift(state) <= ceiling / 2), len(corners), len(visible))
-        state = lax.fori_loop(len(visible), stop, step, state)
+        stop = jnp.where(jnp.any(shift(state) <= ceiling / 2), len(corners), visible)
+        state = lax.fori_loop(visible, stop, step, state)
     return state
 
 

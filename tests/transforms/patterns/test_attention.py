@@ -17,7 +17,7 @@ LOWEST = float(np.finfo(np.float32).min)
 
 @pytest.fixture(autouse=True)
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(attention_blockwise, "BLOCK", 4)
+    monkeypatch.setattr(attention_blockwise, "block_size", lambda: 4)
 
 
 def attend(q, k, v, scores=lambda s: s, softmax=jax.nn.softmax, weights=lambda p: p):
@@ -232,7 +232,7 @@ def test_spellings(name):
     assert spec.visible[0] == band
     assert sum({spec.row, spec.column} <= set(sum(axes, ())) for axes in spec.inputs) == matrices
     assert matrices or not swapped.matrices()
-    assert node.inputs[1].size <= max(args[1].size, 1)
+    assert all(node.inputs[i].size <= args[i].size for i in (1, 2))
 
 
 def test_rows_of_minus_infinity_are_nan_as_in_the_original():

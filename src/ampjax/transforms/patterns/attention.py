@@ -28,7 +28,8 @@ from ampjax.transforms.patterns.softmax import Placed, Softmax
 from ampjax.transforms.patterns.terms import dot_labels, source_axes
 
 # With fewer scores than this for each head, the blockwise version saves too little to be worth its loop.
-_LARGE = 512 * 512
+_LARGE = 1024 * 1024
+_LARGE_BANDED = 512 * 512
 _NARROWEST = 16  # Below this, the precision pass keeps a product in float32.
 _MOST_VISITS = 64  # Keeps the search from one product bounded.
 
@@ -199,15 +200,15 @@ def _steps(program: Program, chain: Sequence[tuple[Node, int, Layout]]) -> list[
 def _describe(program: Program, found: _Found) -> tuple[Spec, list[Value]]:
     """The op's description and its arguments. Labels become numbers here, once no more can be split."""
     scales: list[Step] = []
-    q, k, v = found.operands
     own = [set(axes.labels_of(layout)) for _, layout in found.operands]
     keys = {*found.softmax.over}
     # Keys and values may turn out to be shared among heads. Queries keep every label that they have.
-    placed = [
-        _source(program, q, own[0], scales),
-        _source(program, k, own[1] - own[0] | {*found.depth}, scales),
-        _source(program, v, own[2] - {*axes.labels_of(found.matrix)} | keys, None),
-    ]
+    needs = (
+        own[0],
+        own[1] - own[0] | {*axes.atoms(found.depth)},
+        own[2] - {*axes.labels_of(found.matrix)} | keys,
+    )
+    placed = [_source(program, x, needs[i], scales if i < 2 else None) for i, x in enumerate(found.operands)]
     drafts = [*scales, *_steps(program, found.scores)], _steps(program, found.weights)
     matrix, over, depth = axes.labels_of(found.matrix), axes.atoms(keys), axes.atoms(found.depth)
     in_q, in_k, in_v = (set(axes.labels_of(layout)) for _, layout in placed)
@@ -311,9 +312,10 @@ def _match(program: Program, node: Node, policy: Policy) -> Match | None:
     lowerable = spec.precision is None and spec.dtype == jnp.float32
     lowered = lowerable and policy.level != Level.O0 and width >= _NARROWEST
     obstacle = attention_cudnn.why_not(spec.lowered(policy.dtype) if lowered else spec)
-    if policy.fuse == "auto" and math.prod(spec.lengths) < _LARGE and (obstacle or spec.lengths[0] == 1):
+    small = math.prod(spec.lengths) < (_LARGE if spec.visible[0] == Band() else _LARGE_BANDED)
+    if policy.fuse == "auto" and small and (obstacle or spec.lengths[0] == 1):
         raise Declined(
-            f"{_summary(spec)} is too small to gain from blocks, and {obstacle or 'has one query'}"
+            f"{_summary(spec)} is too small to gain from blocks, and {obstacle or 'it has one query'}"
         )
     how = f"in blocks, since {obstacle}" if obstacle else "in cuDNN on a GPU, if its operands are half"
     return Match(

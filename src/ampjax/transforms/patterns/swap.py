@@ -133,7 +133,7 @@ class Swap:
         if recomputed and not any(p.scope is place.scope for p, _ in self._forwards):
             # remat dropped the region's last steps, since only its intermediates were needed.
             self._forward(place._replace(origin=self._place(recomputed).origin))
-        for source, node in sorted(self._forwards[::-1], key=lambda f: f[0].scope is not place.scope):
+        for source, node in reversed(sorted(self._forwards, key=lambda f: f[0].scope is place.scope)):  # noqa: C413
             ends = source.position - 0.5, source.scope, place.scope, place.position
             saved = [routing.route(value, *ends) for value in node.outputs]
             if all(saved):
