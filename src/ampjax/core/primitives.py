@@ -15,6 +15,9 @@ def names(text: str) -> frozenset[str]:
 
 PRODUCTS = names("dot_general conv_general_dilated ragged_dot_general")
 
+# The equation of `ops.conv2d` and its kin: a call whose body takes any layout and any storage dtype.
+ATTRIBUTED_OP = "ampjax_op"
+
 COMPARISONS = names("eq ne lt le gt ge")
 
 TRANSCENDENTALS = names(
