@@ -76,8 +76,9 @@ def main():
             model = amp_jit(resnet18, level=level, dtype=dtype, compiler_options=TRUE_ROUNDING)
             logits = np.asarray(model(weights, images))
             changed = np.flatnonzero(logits.argmax(axis=-1) != expected.argmax(axis=-1))
+            same = len(images) - len(changed)
             print(
-                f"{level} {dtype:8}  float32's top-1 on {len(images) - len(changed)} of {len(images)} photos, "
+                f"{level} {dtype:8}  float32's top-1 on {same} of {len(images)} photos, "
                 f"logits within {np.abs(logits - expected).max():.3f}, "
                 f"{half_share(model, weights, images):.1%} of multiply-adds in half"
             )
