@@ -21,6 +21,7 @@ from ampjax.core.graph import Node
 from ampjax.core.primitives import PRODUCTS
 from ampjax.core.tracing import trace
 from ampjax.core.walker import bind, evaluate
+from ampjax.ops.cpu_dot import bind_fenced, contraction_last
 from ampjax.ops.scaling import lacks_range, scaled
 
 F32 = jnp.dtype("float32")
@@ -53,8 +54,8 @@ class Product:
         """A float16 result is widened again, because a float16 value would have a float16 cotangent."""
         return self.dtype if self.round_result and not lacks_range(self.dtype) else F32
 
-    def as_written(self, *args: Any, accumulate: Any = F32) -> Any:
-        return self.primitive.bind(*args, **dict(self.params, preferred_element_type=accumulate))
+    def as_written(self, *args: Any) -> Any:
+        return self.primitive.bind(*args, **dict(self.params, preferred_element_type=F32))
 
     def __call__(self, *args: Any) -> jax.Array:
         return _product_p.bind(*args, product=self, jaxpr=_plain.trace(self, *map(jax.typeof, args)).jaxpr)
@@ -77,7 +78,8 @@ def _plain(product: Product, *args: Any) -> jax.Array:
             factors.append(factor)
         else:
             narrowed[i] = lax.convert_element_type(args[i], product.dtype)
-    result = product.as_written(*narrowed, accumulate=product.dtype if product.round_result else F32)
+    params = dict(product.params, preferred_element_type=product.dtype if product.round_result else F32)
+    result = bind_fenced(product.primitive, *narrowed, **params)
     return functools.reduce(jnp.multiply, factors, result.astype(product.result_dtype))
 
 
@@ -182,10 +184,21 @@ def _run(*args: Any, product: Product, jaxpr: Any) -> Any:
     return jaxpr_as_fun(jaxpr)(*args)[0]
 
 
+def _run_on_cpu(*args: Any, product: Product, jaxpr: Any) -> Any:
+    if product.dtype != jnp.bfloat16 or product.primitive is not lax.dot_general_p:
+        return _run(*args, product=product, jaxpr=jaxpr)
+    params = dict(product.params)
+    lhs, params["dimension_numbers"] = contraction_last(args[0], params["dimension_numbers"])
+    # The library only writes float32. Rounding after the fence lets XLA fuse that into the consumer.
+    wide = dataclasses.replace(product, params=tuple(params.items()), round_result=False)
+    return _plain(wide, lhs, args[1]).astype(product.result_dtype)
+
+
 _product_p = Primitive("half_product")
 _product_p.def_impl(_run)
 _product_p.def_abstract_eval(lambda *avals, product, jaxpr: jaxpr.out_avals[0])
 mlir.register_lowering(_product_p, mlir.lower_fun(_run, multiple_results=False))
+mlir.register_lowering(_product_p, mlir.lower_fun(_run_on_cpu, multiple_results=False), "cpu")
 ad.primitive_jvps[_product_p] = _jvp
 ad.primitive_transposes[_product_p] = _transpose
 batching.primitive_batchers[_product_p] = _batch

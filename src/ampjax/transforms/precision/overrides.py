@@ -35,6 +35,8 @@ class UserChoices:
             return "the level is O0"
         if policy.keep_f32 and (glob := self.globs.match("/".join(user_scopes(program.origin[node])))):
             return f"keep_f32 {glob!r} matches its scope"
+        if self.globs.names_lines and (glob := self.globs.match(program.origin[node].line)):
+            return f"keep_f32 {glob!r} matches its line"
         if not node.bodies and (kept := next((v for v in node.inputs if v in self.kept_values), None)):
             return f"keep_f32 {self.kept_values[kept]!r} matches its weight"
         for listed in (name, *(call.name for call in program.enclosing[node])):

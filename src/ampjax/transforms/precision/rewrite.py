@@ -18,6 +18,7 @@ from ampjax.core.origin import Origin
 from ampjax.core.primitives import ELEMENTWISE
 from ampjax.core.tracing import from_jaxpr, splice
 from ampjax.core.walker import evaluate
+from ampjax.ops.cpu_dot import bind_fenced
 from ampjax.ops.product import Operand, Product, cast_earlier
 from ampjax.ops.scaling import lacks_range
 from ampjax.policy import Level, Policy
@@ -198,7 +199,7 @@ def _with_result_dtypes(fn: Any, dtypes: Sequence[Any], /, *args: Any, **params:
 
 def _all_half(primitive: Any, dtype: Any, /, lhs: Any, rhs: Any, *rest: Any, **params: Any) -> list[Any]:
     lhs, rhs = (lax.convert_element_type(x, dtype) for x in (lhs, rhs))
-    return [primitive.bind(lhs, rhs, *rest, **{**params, "preferred_element_type": dtype})]
+    return [bind_fenced(primitive, lhs, rhs, *rest, **{**params, "preferred_element_type": dtype})]
 
 
 def _retype_params(node: Node, dtype: Any) -> None:

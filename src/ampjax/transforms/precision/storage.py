@@ -188,6 +188,8 @@ class Storage:
         if policy.level == Level.O3:
             if all(v.size == 1 for v in floats):  # Such as a loss scale: there is nothing to gain.
                 return False
+            if self._is_part_of_a_mean(node):
+                return False
             if node.name in _ARITHMETIC:  # Random draws, constants and optimizer state keep their values.
                 return not self._variable.isdisjoint(floats) and not self._roles.is_bookkeeping(node)
             return bool(half) and (node.name in COMPARISONS or node.name in _SELECTING)
@@ -195,6 +197,11 @@ class Storage:
         if not half or not (unblocked or node.name in _EXACT) or not self._equated.isdisjoint(node.outputs):
             return False
         return all(v in half or self._is_representable(v, policy.dtype) for v in floats)
+
+    def _is_part_of_a_mean(self, node: Node) -> bool:
+        """`jnp.sum` and `jnp.mean` accumulate in float32 even when their operand is half."""
+        divides_a_sum = node.name == "div" and self._program.root(node.inputs[0]).op == "reduce_sum"
+        return node.name == "reduce_sum" or (divides_a_sum and node.inputs[1].size == 1)
 
     def _is_representable(self, value: Value, dtype: Any) -> bool:
         number = self._program.scalar(value)
