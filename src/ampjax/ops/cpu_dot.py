@@ -23,7 +23,7 @@ def bind_fenced(primitive: Primitive, lhs: jax.Array, *rest: Any, **params: Any)
     if lhs.dtype != jnp.bfloat16 or primitive.name == "conv_general_dilated":
         return primitive.bind(lhs, *rest, **params)
     order = _library_order(lhs, params["dimension_numbers"]) if primitive is lax.dot_general_p else None
-    return _fence(primitive.bind(_fence(lhs, order), *rest, **params))
+    return fence(primitive.bind(fence(lhs, order), *rest, **params))
 
 
 def contraction_last(lhs: jax.Array, dimension_numbers: Any) -> tuple[jax.Array, Any]:
@@ -39,7 +39,7 @@ def _library_order(lhs: jax.Array, dimension_numbers: Any) -> tuple[int, ...]:
     return *batch, *(axis for axis in range(lhs.ndim) if axis not in (*contracted, *batch)), *contracted
 
 
-def _fence(x: jax.Array, order: Sequence[int] | None = None) -> jax.Array:
+def fence(x: jax.Array, order: Sequence[int] | None = None) -> jax.Array:
     """`x`. On a CPU it is stored with its axes in `order`, and XLA folds nothing across it."""
     return _fence_p.bind(x, order=tuple(range(x.ndim) if order is None else order))
 
@@ -52,7 +52,7 @@ def _on_cpu(x: jax.Array, order: tuple[int, ...]) -> jax.Array:
 
 
 def _batch(args: Any, axes: Any, order: tuple[int, ...]) -> tuple[jax.Array, int]:
-    return _fence(args[0], (axes[0], *(axis + (axis >= axes[0]) for axis in order))), axes[0]
+    return fence(args[0], (axes[0], *(axis + (axis >= axes[0]) for axis in order))), axes[0]
 
 
 _fence_p = Primitive("cpu_fence")
@@ -60,5 +60,5 @@ _fence_p.def_impl(lambda x, order: x)
 _fence_p.def_abstract_eval(lambda aval, order: aval)
 mlir.register_lowering(_fence_p, lambda context, x, order: [x])
 mlir.register_lowering(_fence_p, mlir.lower_fun(_on_cpu, multiple_results=False), "cpu")
-ad.deflinear2(_fence_p, lambda cotangent, x, order: [_fence(cotangent, order)])
+ad.deflinear2(_fence_p, lambda cotangent, x, order: [fence(cotangent, order)])
 batching.primitive_batchers[_fence_p] = _batch
