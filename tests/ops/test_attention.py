@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import re
 
 import jax
@@ -119,6 +120,14 @@ def float16_error():
     return max(rel_error(quickly(f)(Q, K, V), want) for f in steps)
 
 
+def test_bfloat16_runs_with_transposed_operands():
+    def model(q, k, v):
+        return v @ jax.nn.softmax(q.T @ k).T
+
+    args, grads = [draws.normal(D, 8) / 2 for _ in range(3)], tiny_gradients(model)
+    assert 1e-4 < rel_error(amp_jit(grads, allow="matmul", fuse=True)(*args), quickly(grads)(*args)) < 2e-2
+
+
 def test_float16_cotangents_are_scaled():
     assert 1e-5 < float16_error() < 4e-3
 
@@ -225,7 +234,8 @@ def simulated_cudnn(with_cudnn, monkeypatch):
         (cudnn._dot_product_attention_fwd_p_wrapper, forward),
         (cudnn._dot_product_attention_bwd_p_wrapper, backward),
     ):
-        monkeypatch.setitem(mlir._lowerings, primitive, mlir.LoweringRuleEntry(mlir.lower_fun(fn), True))
+        entry = dataclasses.replace(mlir._lowerings[primitive], rule=mlir.lower_fun(fn))
+        monkeypatch.setitem(mlir._lowerings, primitive, entry)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cuda, default: cuda(*args))
     return ran
 
@@ -240,6 +250,16 @@ def test_the_cudnn_path_agrees_with_jax(simulated_cudnn, case):
 def test_the_cudnn_path_scales_float16_cotangents(simulated_cudnn):
     assert float16_error() < 4e-3
     assert simulated_cudnn == {"forward": 2, "backward": 2}
+
+
+def test_additive_masks_that_empty_a_row_leave_cudnn(simulated_cudnn):
+    def model(q, k, v, real):
+        bias = jnp.where(jnp.tri(T, dtype=bool) & real, 0, -1e4)
+        return by_jax(q, k, v, bias=bias)
+
+    for real, kernels in (LEFT_PADDED, 0), (RIGHT_PADDED, 1):
+        assert rel_error(quickly(amp_jit(model))(Q, K, V, real), quickly(model)(Q, K, V, real)) < 2e-2
+        assert simulated_cudnn["forward"] == kernels
 
 
 @pytest.mark.gpu

@@ -131,7 +131,9 @@ def _band(causal: bool, window: Any) -> Band:
 
 def fused_attention(spec: Spec) -> FusedOp:
     """The op that a spec describes."""
-    return FusedOp(*(functools.partial(fn, spec) for fn in (plain, _forward, _backward)))
+    return FusedOp(
+        functools.partial(plain, spec), functools.partial(_forward, spec), functools.partial(_backward, spec)
+    )
 
 
 # JAX's batching rules for cuDNN take only some layouts. So under vmap, the spec gains a label instead.
@@ -159,16 +161,16 @@ def _backward(spec: Spec, args: Sequence, out: jax.Array, residuals: Any, g: jax
         return blockwise.backward(spec, args, out, residuals, g, wanted)
 
     @custom_vmap
-    def run(*operands: Any) -> Any:
+    def run(args: Sequence, out: jax.Array, residuals: Any, g: jax.Array) -> Any:
         return lax.platform_dependent(
-            cuda=lambda: cudnn.backward(spec, *operands, wanted),
-            default=lambda: blockwise.backward(spec, *operands, wanted),
+            cuda=lambda: cudnn.backward(spec, args, out, residuals, g, wanted),
+            default=lambda: blockwise.backward(spec, args, out, residuals, g, wanted),
         )
 
     @run.def_vmap
     def run_mapped(size: int, mapped: Sequence[Any], args: Sequence, *others: Any) -> Any:
         flags = [flag or wanted[i] or i < 3 for i, flag in enumerate(mapped[0])]
-        out, *residuals, g = _spread(size, *map(jax.tree.leaves, (others, mapped[1:])), [True] * 4)
+        out, *residuals, g = _spread(size, jax.tree.leaves(others), jax.tree.leaves(mapped[1:]), [True] * 4)
         args = _spread(size, args, mapped[0], flags)
         results = _backward(spec.mapped(size, flags), args, out, tuple(residuals), g, wanted)
         return results, jax.tree.map(lambda _: True, results)

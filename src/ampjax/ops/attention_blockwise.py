@@ -163,7 +163,7 @@ def backward(
         if wanted[1]:
             totals[1] = _add(totals[1], spec.product("ts,td->sd", d_product, rows.of(q), k) * factor, columns)
         if wanted[2]:
-            d_v = spec.product("ts,te->se", new(weights).astype(spec.dtype), rows.of(cotangent), v)
+            d_v = spec.product("ts,td->sd", new(weights).astype(spec.dtype), rows.of(cotangent), v)
             totals[2] = _add(totals[2], d_v, columns)
         for part, a, b in zip(moving, from_scores, from_weights, strict=True):
             totals[part.leaf] = _add(totals[part.leaf], a + b, rows, columns)

@@ -66,7 +66,7 @@ class _Call:
             masked |= step.op == "mask"
             if step in self.gains and (masked or spec.column in self._labels([step])):
                 return "cuDNN cannot scale the scores in that way"
-            if step.op not in ("mul", "div", "add", "sub", "mask", "penalty"):
+            if step.op not in ("mul", "div", "add", "sub", "mask", "penalty", "promise"):
                 return f"cuDNN cannot apply {step.op} to the scores"
         if any(fill > MASKED for fill in self.fills):
             return f"cuDNN cannot fill masked scores with {max(self.fills)}"
@@ -189,11 +189,9 @@ class _Call:
 
     def usable(self, top: jax.Array) -> jax.Array:
         """Whether no row is so masked that the original's result depends on how."""
-        return jnp.all(top > max([_ABSORBING, *(fill / 2 for fill in self.fills)]))
+        return jnp.all(top > max([_ABSORBING, self.spec.visible[1] / 2, *(fill / 2 for fill in self.fills)]))
 
-    def kernel(
-        self, q: jax.Array, k: jax.Array, v: jax.Array, **masks: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+    def kernel(self, q: jax.Array, k: jax.Array, v: jax.Array, **masks: Any) -> tuple[jax.Array, jax.Array]:
         spec, band = self.spec, self.spec.visible[0]
         sliding = self.causal and not masks and band != Band(high=0)
         return cudnn.dot_product_attention(

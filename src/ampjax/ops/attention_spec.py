@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from ampjax.ops.attention_formula import Formula, compute
+from ampjax.ops.cpu_dot import bind_fenced, contraction_last
 from ampjax.ops.scaling import lacks_range
 
 # For each axis of an array, the labels that it runs through, major first. An axis of size 1 has none.
@@ -40,7 +42,8 @@ class Step:
     """One elementwise change to the scores or to the weights.
 
     `op` is an operation of `Formula`, applied to them and to `operand` if there is one; or "mask",
-    which puts `fill` wherever `operand` is false; or "penalty", which adds `fill` there.
+    which puts `fill` wherever `operand` is false; or "penalty", which adds `fill` there; or
+    "promise", which does nothing but say that the next step adds `fill` there.
     """
 
     op: str
@@ -157,7 +160,7 @@ class Spec:
             if part.op == "input":
                 parts[part] = self.standard(args, part.leaf)
             else:
-                count = jnp.arange(*self.shape((part.leaf,)), dtype=part.dtype)
+                count = jnp.arange(self.shape((part.leaf,))[0], dtype=part.dtype)
                 parts[part] = self.arrange(count, (part.leaf,), matrix)
         return parts
 
@@ -173,7 +176,7 @@ class Spec:
         return step.operand.evaluate(jnp, parts.__getitem__)
 
     def apply(self, steps: Sequence[Step], x: jax.Array, parts: Parts) -> jax.Array:
-        for step in steps:
+        for step in (step for step in steps if step.op != "promise"):
             operands = [] if step.operand is None else [self.operand(step, parts)]
             if step.op == "mask":
                 x = jnp.where(operands[0], x, step.fill)
@@ -192,7 +195,7 @@ class Spec:
                 band = Band(max(band.low, step.operand.low), min(band.high, step.operand.high))
             if band == Band() or step.op in ("add", "sub"):
                 continue
-            if step.op in ("mask", "penalty"):
+            if step.op in ("mask", "penalty", "promise"):
                 ceiling = max(ceiling, step.fill)
             else:
                 ceiling = ceiling * step.factor if step.factor else math.inf
@@ -223,12 +226,21 @@ class Spec:
             *(x.squeeze([i for i, size in enumerate(x.shape[:-2]) if size == 1]) for x in (a, b)),
             precision=self.precision,
             preferred_element_type=self.wide,
+            _dot_general=_dot,
         )
         return jnp.expand_dims(out, [i for i, size in enumerate(batch) if size == 1])
 
     def result(self, out: jax.Array) -> jax.Array:
         """From the standard layout to the caller's."""
         return self.arrange(out.astype(self.output_dtype), self.standard_axes(None), self.output)
+
+
+def _dot(lhs: jax.Array, rhs: jax.Array, numbers: Any, precision: Any, **options: Any) -> jax.Array:
+    if lhs.dtype != jnp.bfloat16:
+        return lax.dot_general(lhs, rhs, numbers, precision, **options)
+    lhs, numbers = contraction_last(lhs, [[tuple(axes) for axes in pair] for pair in numbers])
+    params = {"out_sharding": None, **options}
+    return bind_fenced(lax.dot_general_p, lhs, rhs, dimension_numbers=numbers, precision=precision, **params)
 
 
 def plain(spec: Spec, *args: jax.Array) -> jax.Array:

@@ -87,17 +87,17 @@ class FusedOp:
         floats = tuple(map(_is_float, results))
 
         def push(known: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
-            args, out, _ = known_tree.unflatten(known)
+            args, out, _ = jax.tree.unflatten(known_tree, known)
             _, pushed = jax.jvp(_of_some(self.plain, args, wanted), _chosen(args, wanted), list(tangents))
             return _cast_like(*(_chosen(jax.tree.leaves(x), floats) for x in (pushed, out)))
 
         def pull(known: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-            args, out, residuals = known_tree.unflatten(known)
-            cotangent = out_tree.unflatten(_merged([None] * len(floats), floats, cotangents))
+            args, out, residuals = jax.tree.unflatten(known_tree, known)
+            cotangent = jax.tree.unflatten(out_tree, _merged([None] * len(floats), floats, cotangents))
             return _cast_like(self.pullback(args, out, residuals, cotangent, wanted), _chosen(args, wanted))
 
         pushed = _linear(push, pull, known, _chosen(tangents, wanted))
-        return out_tree.unflatten(_merged(_no_tangent(results), floats, pushed))
+        return jax.tree.unflatten(out_tree, _merged(_no_tangent(results), floats, pushed))
 
 
 def vary_alike(*arrays: Any) -> list[jax.Array]:

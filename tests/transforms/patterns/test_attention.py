@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 from jax import lax
 
+from ampjax import amp_jit
 from ampjax.ops import attention_blockwise
 from ampjax.ops.attention_spec import Band
+from ampjax.policy import Level
+from tests.support import equations
 from tests.transforms.patterns.swapping import S, Swapped, T, assert_close, normal, quickly, with_gradients
 
 B, H, D = 2, 4, 8
@@ -73,6 +76,12 @@ def normalised_last(q, k, v):
     s = jnp.einsum("bthd,bshd->bhts", q, k)
     e = jnp.exp(s - s.max(-1, keepdims=True))
     return jnp.einsum("bhts,bshd->bhtd", e, v) / e.sum(-1, keepdims=True)
+
+
+def one_bias(q, k, v):
+    mask = (causal() & real_tokens(q)[:, None, None]).astype(jnp.float32)
+    bias = lax.select(mask > 0, jnp.zeros(mask.shape), jnp.full(mask.shape, LOWEST))
+    return attend(q, k, v, lambda s: s + bias)
 
 
 def distance():
@@ -163,6 +172,7 @@ SPELLINGS = {
         CAUSAL,
         0,
     ),
+    "one bias for two masks": (one_bias, SELF, CAUSAL, 0),
     "masked rows, finite": (padded(LOWEST), SELF, CAUSAL, 0),
     "masked rows, two fills": (padded(-1e9, -1e4), SELF, CAUSAL, 0),
     "alibi": (
@@ -250,6 +260,47 @@ def test_a_bias_shared_by_layers_gets_its_gradient():
     args, swapped = normal(*SELF, (T, H)), Swapped(with_gradients(fn))
     assert_close(quickly(swapped)(*args), quickly(with_gradients(fn))(*args))
     assert swapped.count("attention_pullback") == 2
+
+
+def test_code_that_is_already_half_is_swapped_and_stays_half():
+    args, step = normal(*SELF), with_gradients(linen(force_fp32_for_softmax=True, dtype=jnp.bfloat16))
+    swapped = Swapped(step)
+    assert_close(quickly(swapped)(*args), quickly(step)(*args), 3e-2)
+    assert swapped.count("attention_pullback") == 1 and spec_of(swapped)[0].dtype == jnp.bfloat16
+
+
+def test_float64_stays_float64():
+    with jax.enable_x64():
+        args, step = [x.astype(float) for x in normal(*SELF)], with_gradients(padded(-1e9))
+        assert_close(quickly(Swapped(step))(*args), quickly(step)(*args), 1e-12)
+
+
+def test_highest_precision_is_honoured():
+    with jax.default_matmul_precision("highest"):
+        found = equations(amp_jit(with_gradients(attend), level="O2", fuse=True), *normal(*CROSS))
+    dots = [e for e in found if e.primitive.name == "dot_general"]
+    assert len(dots) == 7  # The pullback computes the scores again.
+    assert {(e.params["precision"][0], e.invars[0].aval.dtype.name) for e in dots} == {
+        (lax.Precision.HIGHEST, "float32")
+    }
+
+
+@pytest.mark.parametrize(
+    ("fn", "options", "reason"),
+    [
+        (attend, {"fuse": "auto", "level": Level.O2}, "11 x 11 attention is too small"),
+        (attend, {"keep_f32": ("bthd,bshd->bhts",)}, "keep_f32 matches only part"),
+        (
+            lambda q, k, v: jax.nn.softmax(jnp.matmul(q, k.mT, precision="highest")) @ v,
+            {},
+            "different precisions",
+        ),
+    ],
+)
+def test_declines_say_why(fn, options, reason):
+    swapped = Swapped(fn, **options)
+    jax.eval_shape(swapped, *normal(*SELF))
+    assert reason in swapped.decisions[0].reason and not swapped.count("attention")
 
 
 NEAR_MISSES = {

@@ -193,7 +193,9 @@ def _steps(program: Program, chain: Sequence[tuple[Node, int, Layout]]) -> list[
             fill = float(constants.number(program, others[1][0]) or 0)
             steps += [Step("mask", keep, fill) for keep in reader.conditions(*others[0], keep=index == 2)]
         else:
-            steps.append(Step(node.name, *(reader.formula(*other) for other in others)))
+            if node.name == "add":
+                steps += reader.promises(*others[0])
+            steps.append(Step(node.name, reader.formula(*others[0]) if others else None))
     return steps
 
 
@@ -248,6 +250,7 @@ def _describe(program: Program, found: _Found) -> tuple[Spec, list[Value]]:
     )
     inputs = [value for value, _ in placed]
     scores = tuple(masks.as_band(program, step, spec, inputs) for step in scores)
+    scores = tuple(step for step in scores if step.op != "promise" or isinstance(step.operand, Band))
     if not found.softmax.shifted:  # exp has flushed these to zero, so a row of them is 0 / 0.
         scores = tuple(dataclasses.replace(s, fill=-math.inf) if s.fill <= MASKED else s for s in scores)
     return _without_unread(dataclasses.replace(spec, scores=scores), inputs)

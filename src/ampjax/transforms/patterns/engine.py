@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from ampjax.core import calls
 from ampjax.core.graph import Graph
-from ampjax.core.origin import Decision
-from ampjax.policy import Policy
+from ampjax.core.origin import Decision, Origin
+from ampjax.globs import Globs
+from ampjax.policy import Policy, user_scopes
 from ampjax.transforms.context import Context
 from ampjax.transforms.patterns import proof
 from ampjax.transforms.patterns.match import Declined, Match, Pattern
@@ -64,5 +65,14 @@ def _check_allowed(program: Program, match: Match, region: Graph, policy: Policy
     nodes = [node for value in values for node in program.definitions(program.views[value].term)]
     if len({policy.at(node.origin) for node in nodes}) > 1:
         raise Declined("its equations are under different amp_scopes")
+    if policy.keep_f32 and len({_is_kept(policy, node.origin) for node in nodes}) > 1:
+        raise Declined("keep_f32 matches only part of it")
     if any(program.homes[value].loops < program.homes[match.output].loops for value in match.hidden):
         raise Declined("part of it is computed once, outside the loop that holds the rest")
+
+
+def _is_kept(policy: Policy, origin: Origin) -> bool:
+    globs = Globs(policy.keep_f32)
+    return bool(
+        globs.match("/".join(user_scopes(origin))) or (globs.names_lines and globs.match(origin.line))
+    )

@@ -40,6 +40,25 @@ class Reader:
         self._budget = _MOST_NODES
         return list(self._conjuncts(value, layout, keep))
 
+    def promises(self, value: Value, layout: Layout) -> list[Step]:
+        """For a bias that is `where(a & b, 0, very negative)`: that it masks wherever `a` or `b` is false."""
+        while (node := value.node) and source_axes(node) is not None:
+            value, layout = node.inputs[0], axes.through(node, layout)
+        if not node or node.name != "select_n" or len(node.inputs) != 3:
+            return []
+        condition, *cases = node.inputs
+        numbers = [constants.number(self.program, case) for case in cases]
+        fill = min(number or 0 for number in numbers)
+        if 0 not in numbers or fill > MASKED:
+            return []
+        conditions = self.conditions(condition, axes.of_operand(condition, layout), keep=numbers[1] == 0)
+        return [Step("promise", keep, fill) for keep in conditions]
+
+    def _is_indicator(self, value: Value) -> bool:
+        while (node := value.node) and source_axes(node) is not None:
+            value = node.inputs[0]
+        return bool(node and node.name == "convert_element_type" and node.inputs[0].dtype == _BOOL)
+
     def _conjuncts(self, value: Value, layout: Layout, keep: bool) -> Iterator[Formula]:
         """The same of any value, which counts as true where it is not zero."""
         self._budget -= 1
@@ -57,11 +76,14 @@ class Reader:
             ):
                 yield from self._conjuncts(*operands[0], keep)
                 return
+            name = "ne" if name == "gt" and self._is_indicator(node.inputs[0]) else name
             tests_zero = name in ("eq", "ne") and constants.number(self.program, node.inputs[1]) == 0
             if tests_zero or (name == "not" and boolean):
                 yield from self._conjuncts(*operands[0], keep == (name == "ne"))
                 return
-            if boolean and name == ("and" if keep else "or"):
+            if (boolean and name == ("and" if keep else "or")) or (
+                keep and name == "mul" and is_float(value)
+            ):
                 for operand in operands:
                     yield from self._conjuncts(*operand, keep)
                 return
@@ -95,19 +117,20 @@ class Reader:
             return whole
         if node.name == "stop_gradient" and any(map(is_float, parts)):
             return whole
-        if formula.op != "input" and any(self._size(part) >= self._size(value) for part in parts):
+        if formula.op != "input" and any(self._bytes(part) >= self._bytes(value) for part in parts):
             return whole
         return formula
 
-    def _size(self, value: Value) -> int:
+    def _bytes(self, value: Value) -> int:
         along = self.program.views[value].axes
-        return math.prod(n for n, axis in zip(value.shape, along, strict=True) if axis is not None)
+        count = math.prod(n for n, axis in zip(value.shape, along, strict=True) if axis is not None)
+        return count * value.dtype.itemsize
 
 
 def as_band(program: Program, step: Step, spec: Spec, inputs: list[Value]) -> Step:
     """A step that masks by position alone, as a `Band`. Any other step is returned as it is."""
     formula = step.operand
-    if step.op not in ("mask", "add", "sub") or not isinstance(formula, Formula):
+    if step.op not in ("mask", "promise", "add", "sub") or not isinstance(formula, Formula):
         return step
     matrix = ((spec.row,), (spec.column,))
     leaves = {
@@ -148,11 +171,12 @@ def _band(step: Step, formula: Formula, arrays: dict[Formula, Any], rows: int, c
         values = formula.evaluate(np, read)
         return -values if step.op == "sub" else values
 
+    boolean = step.op in ("mask", "promise")
     # The first column and the first row hold every offset once. Then the rest must follow from them.
     edge = np.concatenate([block(0, rows, 0, 1)[:0:-1, 0], block(0, 1, 0, columns)[0]])
-    (shown,) = np.nonzero(edge if step.op == "mask" else edge == 0)
-    fill = step.fill if step.op == "mask" else float(edge.min())
-    if not shown.size or not (step.op == "mask" or fill <= MASKED):
+    (shown,) = np.nonzero(edge if boolean else edge == 0)
+    fill = step.fill if boolean else float(edge.min())
+    if not shown.size or not (boolean or fill <= MASKED):
         return step
     low, high = int(shown[0]) - (rows - 1), int(shown[-1]) - (rows - 1)
     band = Band(-math.inf if low == 1 - rows else low, math.inf if high == columns - 1 else high)
@@ -162,7 +186,7 @@ def _band(step: Step, formula: Formula, arrays: dict[Formula, Any], rows: int, c
         visible = band.visible(
             np.arange(top, bottom, dtype=np.int32)[:, None], np.arange(columns, dtype=np.int32)
         )
-        expected = visible if step.op == "mask" else np.where(visible, 0, fill)
+        expected = visible if boolean else np.where(visible, 0, fill)
         if not np.array_equal(block(top, bottom, 0, columns), expected):
             return step
-    return Step("mask" if step.op == "mask" else "penalty", band, fill)
+    return Step(step.op if boolean else "penalty", band, fill)

@@ -171,7 +171,8 @@ class Program:
             results = [env.get(v) or self.terms.constant(v) for v in body.outputs]
             rule = node.params["jvp_jaxpr_fun"].debug_info.func_src_info
             return [View(self.terms.named((rule, term), ()).term, axes) for term, axes in results]
-        if node.effectful or node.bodies:  # Two custom rules may differ where their values agree.
+        # Two custom rules may differ where their values agree.
+        if node.effectful or node.bodies or node.name == "rng_uniform":
             return [self.terms.fresh(v) for v in node.outputs]
         return self.terms.results(node, views)
 

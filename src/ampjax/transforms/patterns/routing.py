@@ -161,7 +161,7 @@ def _prune_call(call: Node, live: set[Value]) -> None:
     consts, carry = call.params.get("num_consts", 0), call.params.get("num_carry", 0)
     used = [i < carry or v in live for i, v in enumerate(call.outputs)]
     call.outputs = _kept(call.outputs, used)
-    read = set()
+    read: set[Value] = set()
     for body in call.bodies:
         body.outputs = _kept(body.outputs, used)
         prune(body)

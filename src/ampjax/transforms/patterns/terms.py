@@ -115,8 +115,8 @@ class Terms:
             kept = [axis for axis in every if axis not in params["axes"]]
             return [self._indexed(node, views, [every], kept, ("axes",))]
         if name == "dot_general":
-            *labels, kept = dot_labels(node)
-            return [self._indexed(node, views, labels, kept, ("dimension_numbers",))]
+            lhs, rhs, kept = dot_labels(node)
+            return [self._indexed(node, views, [lhs, rhs], kept, ("dimension_numbers",))]
         if name == "iota" and not views:
             size = node.output.shape[params["dimension"]]
             along = (
@@ -142,7 +142,7 @@ class Terms:
             spelled.append((view.term, *(order.setdefault(name, len(order)) for _, name in along)))
         sizes = zip(labels[0], node.inputs[0].shape, strict=True)
         reduced = math.prod(size for name, size in sizes if name not in kept)
-        params = _key({k: v for k, v in node.params.items() if k not in skip})
+        params = _key({k: v for k, v in node.params.items() if k not in (*skip, *_PLACEMENT)})
         key = (node.primitive, params, reduced, *spelled, *(name in kept for name in order))
         survivors = {name: i for i, name in enumerate(name for name in order if name in kept)}
         return View(self._number(key), tuple(survivors.get(name) for name in kept))
@@ -176,7 +176,7 @@ class _Identity:
 
 def _key(param: Any) -> Hashable:
     if isinstance(param, dict):
-        return tuple((k, _key(param[k])) for k in sorted(param, key=str) if k not in _PLACEMENT)
+        return tuple((k, _key(param[k])) for k in sorted(param, key=str))
     if isinstance(param, list | tuple):
         return tuple(map(_key, param))
     try:
