@@ -203,6 +203,9 @@ def simulated_cudnn(with_cudnn, monkeypatch):
     ran = collections.Counter()
 
     def counted(name, x):
+        if ran["sharded"]:  # A callback cannot run inside a partitioned call.
+            ran.update([(name, x.shape)])
+            return x
         return jax.pure_callback(lambda x: ran.update([name]) or x, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
 
     def scores(q, k, bias, *, scale, mask_type, sliding_window_length, variadic_args, **_):
@@ -230,12 +233,13 @@ def simulated_cudnn(with_cudnn, monkeypatch):
         dq, dk, dbias = pull_scores(weights * (d_weights - (out * g).sum(-1).mT[..., None]))
         return [x.astype(args[0].dtype) for x in (dq, dk, dv, dbias)][: 3 + params["variadic_args"][1]]
 
+    rules = mlir._platform_specific_lowerings
     for primitive, fn in (
-        (cudnn._dot_product_attention_fwd_p_wrapper, forward),
-        (cudnn._dot_product_attention_bwd_p_wrapper, backward),
+        (cudnn._dot_product_attention_fwd_p, forward),
+        (cudnn._dot_product_attention_bwd_p, backward),
     ):
-        entry = dataclasses.replace(mlir._lowerings[primitive], rule=mlir.lower_fun(fn))
-        monkeypatch.setitem(mlir._lowerings, primitive, entry)
+        entry = dataclasses.replace(rules["cuda"][primitive], rule=mlir.lower_fun(fn))
+        monkeypatch.setitem(rules["cpu"], primitive, entry)
     monkeypatch.setattr(jax.lax, "platform_dependent", lambda *args, cuda, default: cuda(*args))
     return ran
 
@@ -250,6 +254,29 @@ def test_the_cudnn_path_agrees_with_jax(simulated_cudnn, case):
 def test_the_cudnn_path_scales_float16_cotangents(simulated_cudnn):
     assert float16_error() < 4e-3
     assert simulated_cudnn == {"forward": 2, "backward": 2}
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "key_heads", "shard"),
+    [
+        (P("a", None, "b"), P("a", None, "b"), 2, (1, T, 2, D)),
+        (P("a", None, "b"), P("a"), 1, (1, T, H, D)),
+        (P("a", "b"), P("a", "b"), 2, (1, T, H, D)),
+    ],
+    ids=["batch and heads", "one key head", "sequence"],
+)
+def test_the_cudnn_path_takes_any_sharding(simulated_cudnn, queries, keys, key_heads, shard):
+    simulated_cudnn["sharded"] = True
+    mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Auto,) * 2)
+    args = Q, K[:, :, :key_heads], V[:, :, :key_heads], BIAS
+    placed = [
+        jax.device_put(x, NamedSharding(mesh, spec))
+        for x, spec in zip(args, (queries, keys, keys, P()), strict=True)
+    ]
+    compiled = quickly(step("bias", attention, jnp.bfloat16)).lower(*placed).compile()
+    assert rel_error(compiled(*placed), quickly(step("bias", by_jax))(*args)) < 2e-2
+    assert simulated_cudnn["forward", shard] and simulated_cudnn["backward", shard]
+    assert "all-gather" not in compiled.as_text() or shard[2] == H
 
 
 def test_additive_masks_that_empty_a_row_leave_cudnn(simulated_cudnn):

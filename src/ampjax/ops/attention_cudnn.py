@@ -17,6 +17,7 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from ampjax.core import tracing, walker
 from ampjax.ops import attention_blockwise as blockwise
+from ampjax.ops.attention_sharding import KEYS, QUERIES, ROWS, SCORES, partitioned
 from ampjax.ops.attention_spec import MASKED, Axes, Band, Spec, Step
 from ampjax.ops.scaling import lacks_range, scaled
 
@@ -24,6 +25,7 @@ from ampjax.ops.scaling import lacks_range, scaled
 _ABSORBING = -1e5
 # The kernel stores sums of thousands of cotangents in half.
 _HEADROOM = 14
+_FORWARD, _BACKWARD = "dot_product_attention_fwd_wrapper", "dot_product_attention_bwd_wrapper"
 
 
 def why_not(spec: Spec) -> str | None:
@@ -191,7 +193,18 @@ class _Call:
         """Whether no row is so masked that the original's result depends on how."""
         return jnp.all(top > max([_ABSORBING, self.spec.visible[1] / 2, *(fill / 2 for fill in self.fills)]))
 
-    def kernel(self, q: jax.Array, k: jax.Array, v: jax.Array, **masks: Any) -> tuple[jax.Array, jax.Array]:
+    def kernel(self, q: jax.Array, k: jax.Array, v: jax.Array, **masks: Any) -> Sequence[jax.Array]:
+        """The output, and the logarithm of each row's sum."""
+
+        def step(node: Any, inputs: list[jax.Array]) -> Sequence[Any]:
+            if node.name == _FORWARD:
+                return _launch(node.primitive, inputs, node.params, [QUERIES, ROWS])
+            return walker.evaluate(node.bodies[0], inputs, step) if node.bodies else walker.bind(node, inputs)
+
+        graph, _ = tracing.trace(lambda q, k, v, masks: self.by_jax(q, k, v, **masks), q, k, v, masks)
+        return walker.evaluate(graph, jax.tree.leaves((q, k, v, masks)), step)
+
+    def by_jax(self, q: jax.Array, k: jax.Array, v: jax.Array, **masks: Any) -> tuple[jax.Array, jax.Array]:
         spec, band = self.spec, self.spec.visible[0]
         sliding = self.causal and not masks and band != Band(high=0)
         return cudnn.dot_product_attention(
@@ -210,22 +223,23 @@ def forward(spec: Spec, *args: jax.Array) -> tuple[jax.Array, tuple[jax.Array, j
     call = _Call(spec)
     q, k, v = (x.astype(spec.dtype) for x in call.operands(*args))
 
-    def result(out: jax.Array, log_sum: jax.Array, shift: Any = 0.0) -> Any:
+    def result(found: Sequence[jax.Array], shift: Any = 0.0) -> Any:
+        out, log_sum = found
         rows = (jnp.zeros_like(log_sum) + shift, log_sum)
         out = spec.arrange(out.astype(spec.output_dtype), call.output_axes, spec.output)
         return out, tuple(spec.arrange(x, call.row_axes, spec.residual_axes) for x in rows)
 
     if not call.has_bias:
-        return result(*call.kernel(q, k, v))
+        return result(call.kernel(q, k, v))
     if call.plain_masks:
         mask, empty = call.mask(args)
         out, log_sum = call.kernel(q, k, v, mask=mask)
         mean = v.mean(1, spec.wide, keepdims=True).astype(out.dtype).repeat(q.shape[2] // v.shape[2], 2)
-        return result(jnp.where(empty, mean, out), log_sum)
+        return result([jnp.where(empty, mean, out), log_sum])
     bias, top = call.bias(*args)
     return lax.cond(
         call.usable(top),
-        lambda: result(*call.kernel(q, k, v, bias=bias.astype(spec.dtype)), top),
+        lambda: result(call.kernel(q, k, v, bias=bias.astype(spec.dtype)), top),
         lambda: blockwise.forward(spec, *args),
     )
 
@@ -281,20 +295,34 @@ def _kernel_pullback(
 
     def vjp(operands: list[jax.Array], masks: dict, cotangent: jax.Array) -> list[jax.Array]:
         def run(q: jax.Array, k: jax.Array, v: jax.Array, *bias: jax.Array) -> jax.Array:
-            return call.kernel(q, k, v, **masks | dict(zip(["bias"], bias, strict=False)))[0]
+            return call.by_jax(q, k, v, **masks | dict(zip(["bias"], bias, strict=False)))[0]
 
         return list(jax.vjp(run, *operands, *([masks["bias"]] if has_dbias else []))[1](cotangent))
 
     def step(node: Any, inputs: list[jax.Array]) -> Sequence[Any]:
-        if node.name == "dot_product_attention_fwd_wrapper":
+        if node.name == _FORWARD:
             return saved
-        if node.name == "dot_product_attention_bwd_wrapper":  # JAX asks for a bias's gradient regardless.
-            results = node.primitive.bind(
-                *inputs, **node.params | {"variadic_args": (bool(masks), has_dbias)}
-            )
+        if node.name == _BACKWARD:  # JAX asks for a bias's gradient regardless.
+            params = node.params | {"variadic_args": (bool(masks), has_dbias)}
+            results = _launch(node.primitive, inputs, params, [QUERIES, KEYS, KEYS, SCORES][: 3 + has_dbias])
             return [*results, None][: len(node.outputs)]
         return walker.bind(node, inputs)
 
     graph, _ = tracing.trace(vjp, operands, masks, cotangent)
     graph.prune()
     return walker.evaluate(graph, jax.tree.leaves((operands, masks, cotangent)), step)
+
+
+def _launch(wrapper: Any, inputs: list[jax.Array], params: dict, results: list[str]) -> Sequence[jax.Array]:
+    """Runs the kernel inside one of JAX's wrapper primitives. The operands that it does not use are empty."""
+    roles = [QUERIES, KEYS, KEYS, SCORES, *(ROWS if x.ndim == 3 else QUERIES for x in inputs[4:])]
+    unused = [None if x.size else x.dtype for x in inputs]
+
+    def kernel(*used: jax.Array) -> Sequence[jax.Array]:
+        given = iter(used)
+        return wrapper.impl(
+            *(next(given) if dtype is None else jnp.zeros(0, dtype) for dtype in unused), **params
+        )
+
+    used = [i for i, x in enumerate(inputs) if x.size]
+    return partitioned(kernel, [inputs[i] for i in used], [roles[i] for i in used], results)

@@ -127,6 +127,9 @@ STEPS = {
     "an ensemble": lambda w, x: jax.vmap(jax.grad(loss), (0, None))(jnp.stack([w, -w]), x),
     "a constant cotangent": jax.grad(lambda w, x: layer(w, x).sum(), (0, 1)),
     "only the values move": jax.grad(lambda w, x: (attend(x, x, x @ w) ** 2).sum()),
+    "the same scores twice": jax.grad(
+        lambda w, x: (attend(x @ w, x, x) * attend(x @ w, x, jnp.sin(x))).sum()
+    ),
     "two pullbacks": two_pullbacks,
     "data parallel": sharded(jax.grad(loss, 1)),
     "while": lambda w, x: lax.while_loop(

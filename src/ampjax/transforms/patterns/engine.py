@@ -23,7 +23,8 @@ def run(patterns: Sequence[Pattern], graph: Graph, context: Context) -> None:
         return
     program, edits = Program(graph), Edits()
     differentiated = any(node.origin.backward for node in program.real)
-    taken: set[int] = set()
+    taken: set[Value] = set()
+    replaced: set[int] = set()
     matched = False
     for pattern in patterns:
         tried = set()
@@ -31,7 +32,7 @@ def run(patterns: Sequence[Pattern], graph: Graph, context: Context) -> None:
             if node.name not in pattern.anchors or node not in program.real:
                 continue
             policy, term = context.policy.at(node.origin), program.views[node.output].term
-            if not policy.fuses or term in tried or term in taken:
+            if not policy.fuses or term in tried or term in replaced or node.output in taken:
                 continue
             tried.add(term)  # What remat recomputes is swapped along with the original.
             try:
@@ -42,13 +43,13 @@ def run(patterns: Sequence[Pattern], graph: Graph, context: Context) -> None:
                 region = proof.region_of(program, match)
                 _check_allowed(program, match, region, context.policy)
                 hidden = [*match.hidden, *(n.output for n in proof.downstream(region.nodes, match.hidden))]
-                terms = {program.views[v].term for v in hidden}
-                if not taken.isdisjoint(terms):
+                if not taken.isdisjoint(hidden) or program.views[match.output].term in replaced:
                     raise Declined("it overlaps a region that was swapped")
                 proved = proof.backward_passes(program, region) if differentiated and match.op else []
                 proof.check_hidden_values_die(program, match, region, proved)
                 edits.include(Swap(program, pattern.name, match, proved).edits)
-                taken |= terms
+                taken.update(hidden)
+                replaced.add(program.views[match.output].term)
                 choice, reason = "fused", match.reason + "; its backward pass is proved" * bool(proved)
             except Declined as declined:
                 choice, reason = "as written", str(declined)

@@ -241,20 +241,34 @@ def check_hidden_values_die(program: Program, match: Match, region: Graph, prove
     inner = {term(v) for node in region.nodes for v in node.outputs}.union(*(b.terms for b in proved))
     replaced = {term(match.output)} | {view.term for b in proved for view in b.whole.values()}
     edges = {(a.add, a.add.inputs[a.index]) for b in proved for parts in b.split.values() for a in parts}
-    stack = [v for hidden in match.hidden for v in program.equals(term(hidden))]
-    seen, inputs = set(stack), set(map(term, match.inputs))
-    while stack:
-        value = stack.pop()
-        if term(value) in inputs:
-            raise Declined("one of its operands is made from its own intermediates")
-        for user in program.users(value):
-            if (user, value) in edges:
-                continue
-            if user not in program.real or user.effectful or not inner.issuperset(map(term, user.outputs)):
-                raise Declined(_why_needed(value, user))
-            new = [v for v in user.outputs if v not in seen and term(v) not in replaced]
-            seen.update(new)
-            stack += new
+    inputs = set(map(term, match.inputs))
+
+    def follow(start: Value) -> tuple[bool, str | None]:
+        """Whether a value leads to anything that is replaced, and why it is still needed if it is."""
+        stack, seen, swapped, reasons = [start], {start}, False, []
+        while stack:
+            value = stack.pop()
+            if term(value) in inputs:
+                reasons.append("one of its operands is made from its own intermediates")
+            for user in program.users(value):
+                if (user, value) in edges:
+                    swapped = True
+                elif (
+                    user in program.real and not user.effectful and inner.issuperset(map(term, user.outputs))
+                ):
+                    swapped |= not replaced.isdisjoint(map(term, user.outputs))
+                    new = [v for v in user.outputs if v not in seen and term(v) not in replaced]
+                    seen.update(new)
+                    stack += new
+                elif not reasons:
+                    reasons.append(_why_needed(value, user))
+        return swapped, next(iter(reasons), None)
+
+    # remat computes a hidden value again. So may another region, but that copy is not this one's concern.
+    for value in (v for hidden in match.hidden for v in program.equals(term(hidden))):
+        swapped, reason = follow(value)
+        if reason and (swapped or value in match.hidden):
+            raise Declined(reason)
 
 
 def _term(program: Program, value: Value) -> int:
