@@ -35,6 +35,7 @@ def amp(
     keep_f32: str | Iterable[str] = (),
     layout: str | None = "auto",
     fuse: str | bool = "auto",
+    matmul: str | None = None,
     **unknown: Any,
 ) -> Any:
     """The transform of `amp_jit` without the `jit`, for use inside code that is already compiled.
@@ -47,7 +48,7 @@ def amp(
     dtype('float32')
     """
     _reject_unknown(amp, unknown, ())
-    policy = _policy(level, dtype, allow, block, lists, keep_f32, layout, fuse)
+    policy = _policy(level, dtype, allow, block, lists, keep_f32, layout, fuse, matmul)
     return functools.partial(transformed, policy=policy) if fn is None else transformed(fn, policy)
 
 
@@ -62,6 +63,7 @@ def amp_jit(
     keep_f32: str | Iterable[str] = (),
     layout: str | None = "auto",
     fuse: str | bool = "auto",
+    matmul: str | None = None,
     **jit_options: Any,
 ) -> Any:
     """`jax.jit` with mixed precision, layout tuning and fused ops. Results keep their types.
@@ -77,9 +79,11 @@ def amp_jit(
       allow: primitives to run in half, whatever the analysis says.
       block: primitives to run in float32.
       lists: an edited `OpLists`, in place of the defaults.
-      keep_f32: globs such as "*/router", matched against name scopes and the paths of weights.
+      keep_f32: globs such as "*/router", matched against name scopes and the paths of weights, or
+        source lines such as "model.py:42".
       layout: "auto", "NHWC", "NCHW", "measure", or None to leave convolutions as they are.
       fuse: "auto", True or False: whether patterns such as attention become fused ops.
+      matmul: None, or "float8" for narrower operands in large matmuls. It costs accuracy.
       **jit_options: those of `jax.jit`, such as `static_argnames` and `donate_argnums`.
 
     >>> import jax.numpy as jnp
@@ -91,7 +95,7 @@ def amp_jit(
     (dtype('float32'), True)
     """
     _reject_unknown(amp_jit, jit_options, _JIT_OPTIONS)
-    policy = _policy(level, dtype, allow, block, lists, keep_f32, layout, fuse)
+    policy = _policy(level, dtype, allow, block, lists, keep_f32, layout, fuse, matmul)
 
     def decorate(fn: Callable[..., Any]) -> AmpJitted:
         return AmpJitted(Recipe(fn, policy, jit_options))
@@ -112,12 +116,21 @@ def _reject_unknown(decorator: Callable[..., Any], given: Collection[str], extra
 
 
 def _policy(
-    level: Any, dtype: Any, allow: Ops, block: Ops, lists: Any, keep_f32: Any, layout: Any, fuse: Any
+    level: Any,
+    dtype: Any,
+    allow: Ops,
+    block: Ops,
+    lists: Any,
+    keep_f32: Any,
+    layout: Any,
+    fuse: Any,
+    matmul: Any,
 ) -> Policy:
     policy = Policy(
         keep_f32=parse_globs(keep_f32),
         layout=one_of("layout", layout, ("auto", "NHWC", "NCHW", "measure", None)),
         fuse=one_of("fuse", fuse, ("auto", True, False)),
+        matmul=one_of("matmul", matmul, (None, "float8")),
     )
     level = one_of("level", level, tuple(x.value for x in Level))
     return policy.overridden(Overrides.parse(level, half_dtype(dtype), allow, block, lists))
@@ -146,6 +159,15 @@ class Recipe:
         owner = getattr(self.fn, "__self__", self.fn)
         return {_OWNER: owner} if modules.is_module(owner) else {}
 
+    def arguments(self, kind: str) -> set[int | str]:
+        """Each "static" or "donate" argument, by position and by name."""
+        given: set[Any] = set()
+        for option in f"{kind}_argnums", f"{kind}_argnames":
+            value = (self.jit_options or {}).get(option)
+            given.update([value] if isinstance(value, int | str) else value or ())
+        pairs = [pair for pair in enumerate(_positional_names(self.fn)) if given.intersection(pair)]
+        return given.union(*pairs)
+
     def wraps(self, wrapper: Any) -> Any:
         return functools.update_wrapper(wrapper, self.fn, updated=())
 
@@ -171,9 +193,8 @@ class Recipe:
             tracers = jax.tree.leaves((traced_args, traced_kwargs))
 
             def user_function(*args: Any, **kwargs: Any) -> Any:
-                if context.policy.keep_f32:
-                    known = modules.leaf_paths(_by_name(self.fn, args, kwargs))
-                    paths.extend(known.get(id(x), "") for x in tracers)
+                known = modules.leaf_paths(_by_name(self.fn, args, kwargs))
+                paths.extend(known.get(id(x), "") for x in tracers)
                 return self._call_user(args, kwargs)
 
             remaining = iter(tracers)
@@ -183,12 +204,13 @@ class Recipe:
         only_args, only_kwargs = structure.unflatten([x if _is_traced(x) else None for x in leaves])
         jaxpr, shapes = jax.make_jaxpr(on_arrays, return_shape=True)(*only_args, **only_kwargs)
         graph = from_jaxpr(jaxpr)
-        context.paths.update(zip(graph.inputs, paths, strict=False))
+        context.paths.update(zip(graph.inputs, paths, strict=True))
+        context.results = [keys for keys, _ in jax.tree.leaves_with_path(shapes)]
         return jax.tree.structure(shapes).unflatten(self.run(graph, context, arrays))
 
 
 def _is_traced(x: Any) -> bool:
-    return isinstance(x, jax.Array | jax.Ref | np.ndarray)
+    return isinstance(x, jax.Array | jax.Ref | np.ndarray | jax.ShapeDtypeStruct)
 
 
 def _by_name(fn: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
@@ -246,7 +268,7 @@ class AmpJitted:
         self._plain = self._jit(_call_plain, options)
         if "out_shardings" in options:
             options["out_shardings"] = (options["out_shardings"], None)
-        unpacking = functools.partial(modules.call_unpacked, donated=_donated(recipe.fn, options))
+        unpacking = functools.partial(modules.call_unpacked, donated=recipe.arguments("donate"))
         self._packed = self._jit(unpacking, options)
 
     def _jit(self, enter: Callable[..., Any], options: dict[str, Any]) -> Any:
@@ -299,15 +321,6 @@ class AmpJitted:
 
     def __repr__(self) -> str:
         return f"<amp_jit {self.recipe.policy.level} of {self.recipe.fn!r}>"
-
-
-def _donated(fn: Callable[..., Any], options: dict[str, Any]) -> set[int | str]:
-    """Each donated argument, by position and by name."""
-    given: set[Any] = set()
-    for option in options.get("donate_argnums"), options.get("donate_argnames"):
-        given.update([option] if isinstance(option, int | str) else option or ())
-    pairs = [pair for pair in enumerate(_positional_names(fn)) if given.intersection(pair)]
-    return given.union(*pairs)
 
 
 class _ModuleStage:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import re
 import warnings
 from collections.abc import Iterable
 
@@ -21,6 +22,7 @@ class Globs:
 
     def __init__(self, globs: tuple[str, ...]):
         self._globs = globs
+        self.names_lines = any(re.search(r":\d+$", glob) for glob in globs)
         self._matches: dict[str, list[str]] = {}
 
     def match(self, path: str) -> str | None:
@@ -38,7 +40,7 @@ class Globs:
                 near = self._near_misses(glob.strip("*/"))
                 hint = f"The nearest are {', '.join(map(repr, near))}." if near else "There are none."
                 warnings.warn(
-                    f"keep_f32 {glob!r} matches no name scope and no path of a weight. {hint} "
+                    f"keep_f32 {glob!r} matches no name scope, path of a weight or source line. {hint} "
                     "Weights that a function closes over have no path.",
                     stacklevel=3,
                 )

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -15,16 +16,41 @@ import jax
 import numpy as np
 
 _TAG = "ampjax"
-_ARRAYS = (jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref)
 
 
-@jax.tree_util.register_static
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Static:
-    """A leaf of an Equinox module that is not an array."""
+class _Partitioned:
+    """An Equinox module with leaves that are not arrays."""
 
-    value: Any
-    kind: type  # 1 and True are equal, but must not share a trace.
+    arrays: list[Any]
+    structure: Any = dataclasses.field(metadata={"static": True})
+    # The position, type and value of each other leaf. 1 and True are equal, but must not share a trace.
+    others: tuple[tuple[int, type, Any], ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, module: Any) -> Any:
+        leaves, structure = jax.tree.flatten(module)
+        arrays, others = [], []
+        for i, x in enumerate(leaves):
+            if _is_array_type(type(x)):
+                arrays.append(x)
+            else:
+                others.append((i, type(x), x))
+        return cls(arrays, structure, tuple(others)) if others else module
+
+    def module(self) -> Any:
+        leaves = list(self.arrays)
+        for i, _, x in self.others:
+            leaves.insert(i, x)
+        return self.structure.unflatten(leaves)
+
+
+@functools.lru_cache(256)
+def _is_array_type(kind: type) -> bool:
+    return issubclass(
+        kind, (jax.Array, jax.core.Tracer, np.ndarray, np.generic, jax.ShapeDtypeStruct, jax.Ref)
+    )
 
 
 @jax.tree_util.register_dataclass
@@ -70,7 +96,7 @@ def contains_modules(tree: Any) -> bool:
 
 
 def _is_packed(x: Any) -> bool:
-    return isinstance(x, _Static | _Split)
+    return isinstance(x, _Partitioned | _Split)
 
 
 def _pack(tree: Any) -> tuple[Any, list[_Split]]:
@@ -83,7 +109,7 @@ def _pack(tree: Any) -> tuple[Any, list[_Split]]:
                 leaves[i] = _Split(arrays, graphdef)
                 splits.append(leaves[i])
             elif is_module(leaf):
-                leaves[i] = jax.tree.map(lambda x: x if isinstance(x, _ARRAYS) else _Static(x, type(x)), leaf)
+                leaves[i] = _Partitioned.of(leaf)
     return structure.unflatten(leaves), splits
 
 
@@ -95,8 +121,8 @@ def _unpack(tree: Any, *, inner: bool, tag: str | None = _TAG) -> tuple[Any, lis
             if isinstance(leaf, _Split):
                 leaves[i] = context.unflatten(leaf.graphdef, leaf.leaves)
                 merged.append(leaves[i])
-            elif isinstance(leaf, _Static):
-                leaves[i] = leaf.value
+            elif isinstance(leaf, _Partitioned):
+                leaves[i] = leaf.module()
     return structure.unflatten(leaves), merged
 
 

@@ -214,6 +214,7 @@ class Policy:
     keep_f32: tuple[str, ...] = ()
     layout: str | None = "auto"
     fuse: str | bool = "auto"
+    matmul: str | None = None
     layout_alone: bool = False  # The user asked for the layout pass itself, so "auto" acts at O0.
     may_measure: bool = True  # False while explaining, which reads the tuning cache and runs nothing.
     decided: bool = False  # Inside another decorated function, whose choices stand.

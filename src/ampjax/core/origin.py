@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from typing import Any
 
 from jax.extend import source_info_util
@@ -55,6 +56,11 @@ class Origin:
     def recomputed(self) -> bool:
         """Whether it is a forward equation that remat runs again."""
         return _RECOMPUTED in self.scopes and not self.backward
+
+    @property
+    def line(self) -> str:
+        """`source`, as `file:line`."""
+        return re.sub(r"(:\d+)(:\d+)? \(.*\)$", r"\1", self.source)
 
     @property
     def source(self) -> str:

@@ -25,10 +25,11 @@ from ampjax.ops.cpu_dot import bind_fenced, contraction_last
 from ampjax.ops.scaling import lacks_range, scaled
 
 F32 = jnp.dtype("float32")
+FLOAT8_FORWARD, FLOAT8_BACKWARD = jnp.dtype("float8_e4m3fn"), jnp.dtype("float8_e5m2")
 
 
 class Operand(NamedTuple):
-    scale: bool = False  # Its magnitude is unknown, as a cotangent's is, and `dtype` lacks range.
+    scaled_to: Any = None  # A dtype with too little range to cast it to without scaling.
     round_gradient: bool = False  # Its gradient may leave the product in half.
 
 
@@ -45,14 +46,24 @@ class Product:
     @classmethod
     def of(cls, node: Node, dtype: Any, round_result: bool, operands: Sequence[Operand]) -> Product:
         lhs, rhs = operands
-        # A scaled result has no headroom to be rounded in.
-        round_result &= not (lhs.scale or rhs.scale)
+        # The result of scaled operands may be far outside float16's range.
+        round_result &= not (lacks_range(dtype) and any(x.scaled_to is not None for x in operands))
         return cls(node.primitive, tuple(node.params.items()), dtype, round_result, (lhs, rhs))
 
     @property
     def result_dtype(self) -> Any:
         """A float16 result is widened again, because a float16 value would have a float16 cotangent."""
         return self.dtype if self.round_result and not lacks_range(self.dtype) else F32
+
+    @property
+    def is_float8(self) -> bool:
+        return any(x.scaled_to is not None and x.scaled_to.itemsize == 1 for x in self.operands)
+
+    @property
+    def cotangent(self) -> Operand:
+        """How a cotangent enters the products that give this one's gradients."""
+        scaled_to = FLOAT8_BACKWARD if self.is_float8 else self.dtype if lacks_range(self.dtype) else None
+        return Operand(scaled_to, round_gradient=True)
 
     def as_written(self, *args: Any) -> Any:
         return self.primitive.bind(*args, **dict(self.params, preferred_element_type=F32))
@@ -73,14 +84,16 @@ def _cached(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
 def _plain(product: Product, *args: Any) -> jax.Array:
     narrowed, factors = list(args), []
     for i, operand in enumerate(product.operands):
-        if operand.scale:
-            narrowed[i], factor = scaled(args[i], product.dtype)
+        if operand.scaled_to is not None:
+            narrowed[i], factor = scaled(args[i], operand.scaled_to)
             factors.append(factor)
         else:
             narrowed[i] = lax.convert_element_type(args[i], product.dtype)
-    params = dict(product.params, preferred_element_type=product.dtype if product.round_result else F32)
+    params = dict(
+        product.params, preferred_element_type=product.dtype if product.round_result and not factors else F32
+    )
     result = bind_fenced(product.primitive, *narrowed, **params)
-    return functools.reduce(jnp.multiply, factors, result.astype(product.result_dtype))
+    return functools.reduce(jnp.multiply, factors, result).astype(product.result_dtype)
 
 
 def _derived(
@@ -126,7 +139,7 @@ def _gradient(product: Product, i: int, aval: Any, cotangent: Any, other: Any, *
 
         return jax.linear_transpose(linear, aval.update(dtype=F32, weak_type=False))(cotangent)[0]
 
-    roles = Operand(lacks_range(product.dtype), round_gradient=True), product.operands[1 - i]
+    roles = product.cotangent, product.operands[1 - i]
     gradient = _derived(
         product, transposed, (cotangent, other, *rest), roles, product.operands[i].round_gradient
     )
@@ -147,7 +160,9 @@ def _tangent(product: Product, primals: Sequence[Any], tangents: Sequence[Any]) 
         if isinstance(tangents[i], ad.Zero | jax.custom_derivatives.SymbolicZero):
             continue
         args, roles = list(primals), list(product.operands)
-        args[i], roles[i] = tangents[i], roles[i]._replace(scale=narrow)
+        args[i] = tangents[i]
+        if narrow and not product.is_float8:
+            roles[i] = roles[i]._replace(scaled_to=product.dtype)
         if not narrow:  # The other operand is what the backward pass saves.
             args[1 - i] = lax.convert_element_type(args[1 - i], product.dtype)
         rounds = product.round_result and not narrow
@@ -185,7 +200,7 @@ def _run(*args: Any, product: Product, jaxpr: Any) -> Any:
 
 
 def _run_on_cpu(*args: Any, product: Product, jaxpr: Any) -> Any:
-    if product.dtype != jnp.bfloat16 or product.primitive is not lax.dot_general_p:
+    if product.dtype != jnp.bfloat16 or product.is_float8 or product.primitive is not lax.dot_general_p:
         return _run(*args, product=product, jaxpr=jaxpr)
     params = dict(product.params)
     lhs, params["dimension_numbers"] = contraction_last(args[0], params["dimension_numbers"])

@@ -28,7 +28,7 @@ def rewrite(graph: Graph, context: Context) -> None:
     """Patterns see the float32 program. Layout needs each convolution's dtype, and changes the graph."""
     patterns.apply(graph, context)
     plan = precision.Plan(graph, context)
-    plan.user.globs.warn_of_unmatched()
+    plan.warn()
 
     def finish_candidate(candidate: Graph) -> None:
         paths = {

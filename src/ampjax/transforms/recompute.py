@@ -31,7 +31,7 @@ def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
 
     def recomputable(node: Node) -> bool:
         origin = seen_from_top(node)
-        return _is_cheap(node) and not origin.differentiated and policy.at(origin).level == Level.O2
+        return is_cheap(node) and not origin.differentiated and policy.at(origin).level == Level.O2
 
     if any(node.origin.backward for node in graph.nodes):
         return  # The derivative has been taken, and what remains is the optimizer.
@@ -53,9 +53,9 @@ def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
     graph.nodes = nodes
 
 
-def _is_cheap(node: Node) -> bool:
+def is_cheap(node: Node) -> bool:
     if node.name == "custom_jvp_call":
-        return all(map(_is_cheap, node.bodies[0].nodes))
+        return all(map(is_cheap, node.bodies[0].nodes))
     return node.name in _CHEAP and not node.effectful
 
 

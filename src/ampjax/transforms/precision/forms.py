@@ -39,6 +39,7 @@ class Forms(dict[Node, Choice]):
     def __init__(self, program: Program, roles: Roles, sensitivity: Sensitivity, user: UserChoices):
         super().__init__()
         self._program, self._roles, self._sensitivity, self._user = program, roles, sensitivity, user
+        self.twins: dict[Node, Node | None] = {}  # The forward op of each gradient and recomputation.
         originals = [node for node in roles.forward_products if not program.origin[node].recomputed]
         read_by_products = [v for node in originals for v in node.inputs]
         self._feeds_a_product = program.upstream(read_by_products, roles.in_forward_pass)
@@ -103,7 +104,7 @@ class Forms(dict[Node, Choice]):
         """A gradient, or a recomputation, follows its forward op."""
         if node not in self._user.half and (reason := _reason(self._sensitivity.exact, node)):
             return Choice(Form.FLOAT32, reason)
-        twin = self._twin(node)
+        twin = self.twins[node] = self._twin(node)
         choice = self[twin] if twin else self._judged(node)
         if choice.form == Form.FLOAT32 or node not in self._program.backward:
             return choice

@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 
 from jax.extend.core import jaxprs_in_params
 
+from ampjax.core import devices
 from ampjax.core.graph import Graph, Node
 from ampjax.core.origin import Decision, Origin
 from ampjax.core.primitives import SUMS
 from ampjax.transforms.context import Context
+from ampjax.transforms.precision.float8 import float8_products
 from ampjax.transforms.precision.forms import Form, Forms, multiply_adds
 from ampjax.transforms.precision.overrides import UserChoices
 from ampjax.transforms.precision.program import F32, Program, operands
 from ampjax.transforms.precision.roles import Roles
 from ampjax.transforms.precision.sensitivity import Sensitivity
 from ampjax.transforms.precision.storage import Storage
+
+_FIRST_BFLOAT16_GPU = 8.0
 
 
 class Plan:
@@ -30,10 +35,20 @@ class Plan:
         self.sensitivity = Sensitivity(program, roles)
         self.user = UserChoices(program, roles, context.policy.keep_f32, context.paths)
         self.forms = Forms(program, roles, self.sensitivity, self.user)
+        self.float8 = float8_products(program, roles, self.forms)
         self.storage = Storage(program, roles, self.sensitivity, self.user, self.forms)
 
     def is_half(self, product: Node) -> bool:
         return self.forms[product].form != Form.FLOAT32
+
+    def warn(self) -> None:
+        """Of options that do not do what the user hopes."""
+        self.user.globs.warn_of_unmatched()
+        dtypes = {self.program.policy[node].dtype.name for node in self.forms if self.is_half(node)}
+        if "bfloat16" in dtypes and (devices.cuda_capability() or _FIRST_BFLOAT16_GPU) < _FIRST_BFLOAT16_GPU:
+            warnings.warn(
+                'This GPU has no bfloat16 matmuls. Pass dtype="float16" to gain speed.', stacklevel=2
+            )
 
     def decisions(self) -> Iterator[Decision]:
         program = self.program
@@ -42,6 +57,7 @@ class Plan:
             if node in self.forms:
                 form, reason, _ = self.forms[node]
                 written = "/".join(dict.fromkeys(str(v.dtype) for v in operands(node)))
+                dtype = "float8" if node in self.float8 else dtype
                 choice = (str(dtype), f"{dtype} with a float32 result", written)[form]
                 work = multiply_adds(node) * program.repeats(node)
                 yield Decision("precision", node.name, choice, reason, origin, work)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -19,13 +19,17 @@ from ampjax.core.primitives import ELEMENTWISE
 from ampjax.core.tracing import from_jaxpr, splice
 from ampjax.core.walker import evaluate
 from ampjax.ops.cpu_dot import bind_fenced
-from ampjax.ops.product import Operand, Product, cast_earlier
+from ampjax.ops.product import FLOAT8_BACKWARD, FLOAT8_FORWARD, Operand, Product, cast_earlier
 from ampjax.ops.scaling import lacks_range
 from ampjax.policy import Level, Policy
 from ampjax.transforms.context import Context
 from ampjax.transforms.precision.forms import Form
 from ampjax.transforms.precision.plan import Plan
 from ampjax.transforms.precision.program import COPIES, F32, operand_positions, operands
+
+_GATHERS = frozenset(
+    {"all_gather", "all_gather_invariant", "all_gather_reduced", "reshard", "sharding_constraint"}
+)
 
 
 def apply(plan: Plan, context: Context, in_rule: bool = False) -> None:
@@ -63,6 +67,13 @@ class _Rewriter:
         self._products = {node: self._narrowed(node) for node in plan.forms if plan.is_half(node)}
         loops = [call for call in plan.program.calls if hoists and call.name in calls.LOOPS]
         self._early_casts = {loop: self._constants_to_cast(loop) for loop in loops}
+        for node in plan.program.nodes:
+            in_float32 = (
+                node.name in _GATHERS and node.output not in self._stored and node not in plan.user.wide
+            )
+            if in_float32 and (dtype := self._only_read_in(node.output)) is not None:
+                gather = functools.partial(node.primitive.bind, **node.params)
+                node.primitive, node.params = Macro(node.name, _in_transit_as(dtype, gather)), {}
         for value, dtype in self._stored.items():
             value.aval = value.aval.update(dtype=dtype, weak_type=False)
 
@@ -146,20 +157,26 @@ class _Rewriter:
             _cast_before_loop(call, inside, dtype, nodes)
 
     def _constants_to_cast(self, loop: Node) -> dict[Value, Any]:
-        """The constants of a loop that only half products read, which need not be cast on each iteration."""
-        program, found = self._plan.program, {}
-        for _, inside in calls.loop_constants(loop):
-            copies = set(program.downstream([inside], lambda node: node.name in COPIES))
-            readers = program.consumers(inside)
-            dtypes = {program.policy[node].dtype for node in readers}
-            escapes = not copies.isdisjoint(loop.bodies[-1].outputs) or inside in self._plan.roles.cotangents
-            narrowed = all(
-                node in self._products and copies.intersection(node.inputs) <= set(operands(node))
-                for node in readers
-            )
-            if inside.dtype == F32 and len(dtypes) == 1 and narrowed and not escapes:
-                found[inside] = dtypes.pop()
-        return found
+        """The constants of a loop that need not be cast on each iteration."""
+        found = {inside: self._only_read_in(inside) for _, inside in calls.loop_constants(loop)}
+        return {inside: dtype for inside, dtype in found.items() if dtype is not None}
+
+    def _only_read_in(self, value: Value) -> Any:
+        """The half dtype that every reader of a float32 value rounds it to, if there is one."""
+        plan, program = self._plan, self._plan.program
+        copies = set(program.downstream([value], lambda node: node.name in COPIES))
+        readers = program.consumers(value)
+        dtypes = {program.policy[node].dtype for node in readers}
+        escapes = not (copies.isdisjoint(program.graph.outputs) and copies.isdisjoint(program.carried))
+        if value.dtype != F32 or value in plan.roles.cotangents or escapes or len(dtypes) != 1:
+            return None
+        narrowed = all(
+            node in self._products
+            and node not in plan.float8
+            and copies.intersection(node.inputs) <= set(operands(node))
+            for node in readers
+        )
+        return dtypes.pop() if narrowed else None
 
     def _narrowed(self, node: Node) -> tuple[Any, dict[str, Any]]:
         """The primitive and parameters of a product with half operands."""
@@ -168,17 +185,21 @@ class _Rewriter:
         if isinstance(node.primitive, FusedProduct):
             fn = functools.partial(_with_result_dtypes, node.primitive.fn, dtypes)
             return dataclasses.replace(node.primitive, fn=fn), {**node.params, "dtype": policy.dtype}
-        if policy.level == Level.O3:
+        if policy.level == Level.O3 and node not in plan.float8:
             return Macro(node.name, functools.partial(_all_half, node.primitive, policy.dtype)), node.params
-        scaled = [False, False]
-        if node in plan.program.backward and lacks_range(policy.dtype):
-            scaled = [v in plan.roles.cotangents for v in operands(node)]
-            scaled = scaled if any(scaled) else [True, True]  # The cotangent is an argument: either one.
+        cotangents = [False, False]
+        if node in plan.program.backward:
+            cotangents = [v in plan.roles.cotangents for v in operands(node)]
+            cotangents = cotangents if any(cotangents) else [True, True]  # It is an argument: either one.
+        plain, cotangent = None, policy.dtype if lacks_range(policy.dtype) else None
+        if node in plan.float8:
+            plain, cotangent = FLOAT8_FORWARD, FLOAT8_BACKWARD
         roles = [
-            Operand(s, plan.forms.rounds_gradient(node, v)) for s, v in zip(scaled, node.inputs, strict=False)
+            Operand(cotangent if is_cotangent else plain, plan.forms.rounds_gradient(node, value))
+            for is_cotangent, value in zip(cotangents, operands(node), strict=True)
         ]
         product = Product.of(node, policy.dtype, plan.forms[node].form == Form.HALF, roles)
-        return Macro("half_product", lambda *args: [product(*args)]), {}
+        return Macro("half_product", lambda *args: [product(*args).astype(dtypes[0])]), {}
 
 
 def _cast_node(value: Value, aval: Any, origin: Origin) -> Node:
@@ -210,6 +231,17 @@ def _retype_params(node: Node, dtype: Any) -> None:
         scalars = [v.aval.update(dtype=dtype) for v in combiner.invars]
         retraced = jax.make_jaxpr(lambda *args: evaluate(from_jaxpr(combiner), args))(*scalars)
         node.params = {**node.params, "update_jaxpr": compat.split_consts(retraced)[0]}
+
+
+def _in_transit_as(dtype: Any, gather: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
+    """Gathers a sharded weight in half. Its gradient is still summed across devices in float32."""
+
+    @jax.custom_jvp
+    def gathered(x: Any) -> Any:
+        return gather(x.astype(dtype)).astype(F32)
+
+    gathered.defjvp(lambda primals, tangents: (gathered(*primals), gather(*tangents)))
+    return lambda x: [gathered(x)]
 
 
 def _cast_before_loop(loop: Node, inside: Value, dtype: Any, nodes: list[Node]) -> None:

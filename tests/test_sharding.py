@@ -1,0 +1,79 @@
+"""A transformer block's step on eight devices, beside jax.jit."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from ampjax import amp, amp_jit
+from tests.support import Draws, op_types, rel_error
+
+pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
+
+D = Draws()
+X, LABELS = D.normal(8, 32, 64), D.integers(256, 8, 32)
+PARAMS = {"qkv": D.normal(3, 64, 4, 16) / 8, "out": D.normal(4, 16, 64) / 8, "head": D.weight(64, 256)}
+SPECS = {
+    "data": {"qkv": P(), "out": P(), "head": P()},
+    "fully sharded": {"qkv": P(None, "data"), "out": P(None, None, "data"), "head": P("data")},
+    "tensor": {"qkv": P(None, None, "model"), "out": P("model"), "head": P(None, "model")},
+}
+
+
+def mesh(kind):
+    return jax.make_mesh((4, 2), ("data", "model"), axis_types=(kind, kind))
+
+
+def loss(params, x, labels):
+    q, k, v = (jnp.einsum("btd,dhe->bthe", jax.nn.standardize(x), w) for w in params["qkv"])
+    x += jnp.einsum("bthe,hed->btd", jax.nn.dot_product_attention(q, k, v, is_causal=True), params["out"])
+    return optax.softmax_cross_entropy_with_integer_labels(x @ params["head"], labels).mean()
+
+
+def gathers(compiled):
+    return len(re.findall(r" all-gather(?:-start)?\(", compiled.as_text()))
+
+
+@pytest.mark.parametrize("fuse", ["auto", True])
+@pytest.mark.parametrize("name", SPECS)
+def test_automatic_axes(name, fuse):
+    def put(x, spec):
+        return jax.device_put(x, NamedSharding(mesh(AxisType.Auto), spec))
+
+    args = jax.tree.map(put, PARAMS, SPECS[name]), put(X, P("data")), put(LABELS, P("data"))
+    step = jax.value_and_grad(loss)
+    plain, mixed = (jit(step).lower(*args).compile() for jit in (jax.jit, amp_jit(level="O2", fuse=fuse)))
+    assert rel_error(mixed(*args), jax.jit(step)(PARAMS, X, LABELS)) < 3e-2
+    assert gathers(mixed) <= gathers(plain)
+    for got, want in zip(*(jax.tree.leaves(f(*args)) for f in (mixed, plain)), strict=True):
+        assert got.sharding.is_equivalent_to(want.sharding, want.ndim)
+
+
+@pytest.mark.parametrize("outside", [False, True])
+def test_a_sharded_weight_is_gathered_in_half_and_its_gradient_summed_in_float32(outside):
+    @jax.shard_map(mesh=mesh(AxisType.Auto), in_specs=P("data"), out_specs=P())
+    def sharded(w, x):
+        return lax.pmean(jnp.tanh(x @ lax.all_gather(w, "data", tiled=True)).std(), "data")
+
+    grad = jax.grad(amp(sharded, level="O2")) if outside else amp(jax.grad(sharded), level="O2")
+    args = PARAMS["head"], X
+    assert op_types(grad, *args, names={"all_gather"}) == [("bfloat16", "bfloat16")]
+    assert op_types(grad, *args, names={"reduce_scatter"}) == [("float32", "float32")]
+    assert rel_error(jax.jit(grad)(*args), jax.jit(jax.grad(sharded))(*args)) < 2e-2
+
+
+def test_an_explicit_reshard_moves_half():
+    def fn(w, x):
+        return jnp.tanh(x @ jax.reshard(w, P())).std()
+
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        args = jax.device_put((PARAMS["head"], X), P("data"))
+        grad = amp_jit(jax.grad(fn), level="O2")
+        assert {t.result for t in op_types(grad, *args, names={"reshard"})} == {"bfloat16", "float32"}
+        got, want = grad(*args), jax.jit(jax.grad(fn))(*args)
+        assert got.sharding == want.sharding and rel_error(got, want) < 2e-2
