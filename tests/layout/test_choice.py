@@ -140,6 +140,16 @@ def test_one_kind_of_convolution_takes_the_other_layout_if_it_clearly_wins(races
     assert_close(autotune(mixed, "measure")(X), mixed(X))
 
 
+def test_a_mix_of_layouts_must_win_twice(monkeypatch):
+    luck = iter([0.1])
+
+    def time_runs(runs):
+        return {name: [next(luck, 1.0) if "+" in name else 0.5] * 5 for name in runs}
+
+    monkeypatch.setattr(search, "time_runs", time_runs)
+    assert each_channel_axis(autotune(mixed, "measure"), X) == [3, 3, 3]
+
+
 def test_explaining_reads_the_cache_and_runs_nothing(races):
     assert decide(net, layout="measure", may_measure=False)[1][0][2].startswith("not measured yet")
     assert not races.run

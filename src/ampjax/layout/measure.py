@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import math
 import re
 from collections.abc import Callable
 
@@ -57,9 +58,9 @@ def measure(
             raise
         return run
 
-    def race(names: list[str]) -> Choice | None:
+    def race(names: list[str], heat: str = "") -> Choice | None:
         candidates = {name: functools.partial(build, name) for name in names}
-        choice = fastest(problem, candidates, may_measure=may_measure)
+        choice = fastest(problem + heat, candidates, may_measure=may_measure)
         if choice is None and may_measure:
             raise CannotMeasure("a copy of the function does not fit in one device's memory")
         return choice
@@ -74,11 +75,13 @@ def measure(
             continue
         name = " + ".join(f"{layout} {kind}" for kind, layout in mixed.items())
         options[name] = mixed
-        if (choice := race([best, name])) is None:
-            return None
-        timings.append(str(choice))
-        if choice.winner == name and choice.seconds[name] < _MARGIN * choice.seconds.get(best, float("inf")):
-            best = name
+        for heat in "", ", again":  # On a busy machine, one win can be luck.
+            if (choice := race([best, name], heat)) is None:
+                return None
+            if choice.seconds.get(name, math.inf) >= _MARGIN * choice.seconds.get(best, math.inf):
+                break
+        else:
+            best, timings = name, [*timings, str(choice)]
     return options[best], "measured " + "; ".join(timings)
 
 

@@ -35,6 +35,8 @@ def relayout(graph: Graph, request: Request, call: Origin | None = None) -> Tran
     """
     if call or request.moves_a_convolution(graph):
         _prepare(graph, request, call)
+    elif not _has_transpose(graph):  # There is none to cancel either.
+        return None
     sites = Sites(graph, request, call)
     transposed = {source for source, _ in sites.views.values()} if call else ()
     propagation.propose(sites, [s for s in slots_of(graph) if sites.source(s.value)[0] in transposed])
@@ -52,6 +54,14 @@ def relayout(graph: Graph, request: Request, call: Origin | None = None) -> Tran
     transposes: Transposes = []
     _Editor(sites, plan, touched, transposes, call).edit(graph)
     return transposes
+
+
+def _has_transpose(graph: Graph) -> bool:
+    return any(
+        (node.primitive is lax.transpose_p and len(node.output.shape) > 2)
+        or any(map(_has_transpose, node.bodies))
+        for node in graph.nodes
+    )
 
 
 def _prepare(graph: Graph, request: Request, outer: Origin | None) -> None:
