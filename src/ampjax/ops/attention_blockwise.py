@@ -120,6 +120,14 @@ def forward(spec: Spec, *args: jax.Array) -> tuple[jax.Array, tuple[jax.Array, j
     return spec.result(out), (top[..., 0], jnp.log(total[..., 0]))
 
 
+def _zeros_like(x: jax.Array, after: jax.Array) -> jax.Array:
+    """Zeros that depend on `after`. XLA's CPU scheduler would allocate plain ones for every layer at once."""
+    zero = jnp.nan_to_num(after[..., :1, :]) * 0
+    return jnp.zeros_like(x, after.dtype) + zero.sum(
+        [i for i, n in enumerate(x.shape) if n == 1], keepdims=True
+    )
+
+
 def _narrowed(x: jax.Array, dtype: Any) -> tuple[jax.Array, Any]:
     return scaled(x, dtype) if lacks_range(dtype) else (x.astype(dtype), 1.0)
 
@@ -170,7 +178,7 @@ def backward(
         return totals
 
     indices = [i for i, flag in enumerate(wanted) if flag]
-    zeros = {i: jnp.zeros_like(spec.standard(args, i), spec.wide) for i in indices}
+    zeros = {i: _zeros_like(spec.standard(args, i), after=mean) for i in indices}
     totals = _sweep(spec, visit, zeros, lambda _: shift)
     found = {i: spec.arrange(x * unscale, spec.standard_axes(i), spec.inputs[i]) for i, x in totals.items()}
     return spec.gradients(args, found)

@@ -152,6 +152,8 @@ def _jvp(args: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[A
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, pull: Any, known: int) -> list[Any]:
+    if all(type(c) is ad.Zero for c in cotangents):
+        return [None] * len(args)
     pulled = pull(args[:known], [ad.instantiate_zeros(c) for c in cotangents])
     linear = map(ad.is_undefined_primal, args[known:])
     return [None] * known + [c if flag else None for c, flag in zip(pulled, linear, strict=True)]

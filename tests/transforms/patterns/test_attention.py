@@ -125,7 +125,6 @@ def jax_nn(**options):
 CAUSAL, FULL = Band(high=0), Band()
 # Each with its shapes, the band that should be found, and how many of its inputs are a matrix.
 SPELLINGS = {
-    "cross": (attend, CROSS, FULL, 0),
     "@": (with_matmuls, SELF, CAUSAL, 0),
     "merged heads": (merged_heads, CROSS, FULL, 0),
     "one query": (attend, [(B, 1, H, D), *CROSS[1:]], FULL, 0),
@@ -243,6 +242,24 @@ def test_spellings(name):
     assert sum({spec.row, spec.column} <= set(sum(axes, ())) for axes in spec.inputs) == matrices
     assert matrices or not swapped.matrices()
     assert all(node.inputs[i].size <= args[i].size for i in (1, 2))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_axes_in_any_order_and_of_one_size(seed):
+    rng = np.random.default_rng(seed)
+    q, k, v, s, bias, out = (
+        "".join(rng.permutation(list(x))) for x in ("bhgtd", "bhsd", "bhse", "bhgts", "hts", "bhgte")
+    )
+
+    def fn(*args):
+        scores = jnp.einsum(f"{q},{k}->{s}", *args[:2])
+        spread = jnp.einsum(f"{bias}->{''.join(c for c in s if c in bias)}", args[3])
+        scores += jnp.expand_dims(spread, [s.index("b"), s.index("g")])
+        return jnp.einsum(f"{s},{v}->{out}", jax.nn.softmax(scores, s.index("s")), args[2])
+
+    args, swapped = normal(*((3,) * len(x) for x in (q, k, v, bias))), Swapped(with_gradients(fn))
+    assert_close(quickly(swapped)(*args), quickly(with_gradients(fn))(*args))
+    assert swapped.count("attention_pullback") == 1
 
 
 def test_rows_of_minus_infinity_are_nan_as_in_the_original():

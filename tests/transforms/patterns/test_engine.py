@@ -221,6 +221,13 @@ def test_custom_rules_round_a_region_survive():
     assert swapped.count("attention") == 1
 
 
+def test_stop_gradient_is_seen_when_the_operands_are_closed_over():
+    def fn(wrap, x):
+        return wrap(lambda: attend(x, x, x, lax.stop_gradient))().sum()
+
+    assert_close(*(quickly(jax.grad(functools.partial(fn, wrap)))(X) for wrap in (Swapped, lambda f: f)))
+
+
 def test_a_custom_rule_inside_a_region_is_not_looked_through():
     swapped = Swapped(hiding(reversed_gradient))
     jax.eval_shape(swapped, W[0], X)

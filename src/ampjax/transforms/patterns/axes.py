@@ -53,11 +53,11 @@ def through(node: Node, layout: Layout) -> Layout:
     """The layout of a move's operand, given that of its result. What it broadcasts over is lost."""
     shape = node.inputs[0].shape
     if node.name == "tile":
-        return _regrouped(layout, [n for pair in zip(node.params["reps"], shape, strict=True) for n in pair])[
+        return regrouped(layout, [n for pair in zip(node.params["reps"], shape, strict=True) for n in pair])[
             1::2
         ]
     if (axes := source_axes(node)) is None:
-        return _regrouped(layout, shape)
+        return regrouped(layout, shape)
     behind = dict(zip(axes, layout, strict=True))
     return tuple(behind.get(axis, ()) for axis in range(len(shape)))
 
@@ -67,7 +67,8 @@ def of_operand(operand: Value, layout: Layout) -> Layout:
     return tuple(() if size == 1 else labels for size, labels in zip(operand.shape, layout, strict=False))
 
 
-def _regrouped(layout: Layout, shape: Sequence[int]) -> Layout:
+def regrouped(layout: Layout, shape: Sequence[int]) -> Layout:
+    """The layout after a reshape."""
     pending, result = list(labels_of(layout)), []
     for size in shape:
         group: list[Label] = []

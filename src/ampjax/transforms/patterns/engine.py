@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ampjax.core import calls
-from ampjax.core.graph import Graph
+from ampjax.core.graph import Graph, Value
 from ampjax.core.origin import Decision, Origin
 from ampjax.globs import Globs
 from ampjax.policy import Policy, user_scopes
@@ -59,7 +59,7 @@ def run(patterns: Sequence[Pattern], graph: Graph, context: Context) -> None:
 
 
 def _check_allowed(program: Program, match: Match, region: Graph, policy: Policy) -> None:
-    for node in proof.downstream(region.nodes, region.inputs):
+    for node in proof.downstream(region.nodes, match.inputs):
         if node.name in {"stop_gradient", *calls.CUSTOM_DERIVATIVES} and node not in match.trusted:
             raise Declined(f"{node.name} at {node.origin.source} changes its derivative")
     values = [*match.hidden, *(node.output for node in proof.downstream(region.nodes, match.hidden))]

@@ -42,11 +42,16 @@ class Match:
     # Or plain JAX, spliced in as ordinary nodes. A backward pass that reads `hidden` then blocks the swap.
     rewrite: Callable[..., Any] | None = None
 
+    # More results, in the scope of `output`, through which no proved backward pass flows: predictions,
+    # metrics. They are the first residuals of `op`, which must give those that are floats a derivative.
+    extras: Sequence[Value] = ()
+
     # The `stop_gradient` and custom derivative nodes that the pattern accounted for. Any other declines.
     trusted: frozenset[Node] = frozenset()
 
     # For `FusedProduct`. With no `operands`, the precision pass leaves the op alone.
     operands: tuple[int, ...] = ()  # The inputs that may arrive in half, and whose cotangents may leave so.
+    weights: tuple[int, ...] = ()  # Those of them whose cotangents stay float32.
     half_output: bool = False  # Whether the same holds of the output and its cotangent.
     width: int = 0
     multiply_adds: int = 0

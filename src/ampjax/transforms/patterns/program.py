@@ -71,9 +71,9 @@ class Program:
         for value in self._users:
             self._equals[self.views[value].term].append(value)
 
-    def users(self, value: Value) -> list[Node]:
-        """The live nodes that read a value, in any scope, forward and backward."""
-        return self._users.get(value, [])
+    def users(self, value: Value, dead: bool = False) -> list[Node]:
+        """The nodes that read a value, in any scope, forward and backward: live ones, unless `dead`."""
+        return (self._dead_or_live_users if dead else self._users).get(value, [])
 
     def sole_use(self, value: Value) -> Node | None:
         """The one forward use of a node's output. If there are more, their cotangents are summed at it."""

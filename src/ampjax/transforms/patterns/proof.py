@@ -42,7 +42,7 @@ def region_of(program: Program, match: Match) -> Graph:
     """The nodes between a match's inputs and output, in their original order, which fixes that of sums."""
     inputs = dict.fromkeys(match.inputs)
     nodes: set[Node] = set()
-    stack = [match.output]
+    stack = [match.output, *match.extras]
     while stack:
         value = stack.pop()
         if value in inputs or value.const is not None or value.node in nodes:
@@ -239,7 +239,8 @@ def check_hidden_values_die(program: Program, match: Match, region: Graph, prove
     """Declines if anything but the region and its proved backward passes needs a hidden value."""
     term = functools.partial(_term, program)
     inner = {term(v) for node in region.nodes for v in node.outputs}.union(*(b.terms for b in proved))
-    replaced = {term(match.output)} | {view.term for b in proved for view in b.whole.values()}
+    replaced = {view.term for b in proved for view in b.whole.values()}
+    replaced.update(map(term, (match.output, *match.extras)))
     edges = {(a.add, a.add.inputs[a.index]) for b in proved for parts in b.split.values() for a in parts}
     inputs = set(map(term, match.inputs))
 

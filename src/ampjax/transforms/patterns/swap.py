@@ -39,11 +39,13 @@ class Edits:
     nodes: list[tuple[Place, Node]] = dataclasses.field(default_factory=list)
     values: dict[Value, Value] = dataclasses.field(default_factory=dict)
     operands: list[tuple[Node, int, Value]] = dataclasses.field(default_factory=list)
+    unsorted: set[Scope] = dataclasses.field(default_factory=set)
 
     def include(self, other: Edits) -> None:
         self.nodes += other.nodes
         self.values |= other.values
         self.operands += other.operands
+        self.unsorted |= other.unsorted
 
     def commit(self, program: Program) -> None:
         for node, index, value in self.operands:
@@ -57,6 +59,8 @@ class Edits:
                 n for i, old in enumerate(graph.nodes) for n in (*inserted.get((scope, i), ()), old)
             ]
             graph.substitute(self.values)
+            if scope in self.unsorted:
+                graph.sort()
         routing.prune(program.scopes[0].graph)
 
 
@@ -93,11 +97,35 @@ class Swap:
                 avals += jax.make_jaxpr(match.op(None).with_residuals)(*(x.aval for x in inputs)).out_avals[
                     1:
                 ]
-        run = functools.partial(_run_forward, match.op, self._saves)
+        else:
+            avals += [extra.aval for extra in match.extras]
+        run = functools.partial(_run_forward, match.op, len(avals))
         macro = self._macro(self._name, run, match.operands, (0,) * match.half_output, match.multiply_adds)
         node = self._insert(macro, inputs, avals, place)
         self._forwards.append((place, node))
+        if match.extras:
+            self._replace_extras(node, place)
         return node.output
+
+    def _replace_extras(self, forward: Node, place: Place) -> None:
+        """An extra may be read before `place`. Its readers then move down, unless the op waits for them."""
+        program, scope = self._program, place.scope
+        moved = program.cache.setdefault((Swap, scope), set())  # Those of earlier matches too.
+        for extra, new in zip(self._match.extras, forward.outputs[1:], strict=False):
+            view = program.views[extra]
+            nodes = self._by_scope(program.definitions(view.term))[scope]
+            self._replace(nodes, new, view, place)
+            moved.update(map(program.real.get, nodes))
+        first = min(map(scope.positions.__getitem__, moved), default=place.position)
+        stack, seen = [forward], set()
+        while stack:
+            node = stack.pop()
+            if node in moved or node.effectful:
+                raise Declined("one of its operands may depend on its own results")
+            before = {v.node for v in node.inputs if v.node and scope.positions.get(v.node, first) >= first}
+            stack += before - seen
+            seen |= before
+        self.edits.unsorted.add(scope)
 
     def _pullback(self, backward: Backward, place: Place) -> None:
         match, program = self._match, self._program
@@ -112,7 +140,8 @@ class Swap:
         slots = tuple(targets.index(x) if x in targets else None for x in match.inputs)
         count = len(match.inputs)
         operands = match.operands + (count, count + 1) * match.half_output
-        results = tuple(i for i, x in enumerate(targets) if match.inputs.index(x) in match.operands)
+        narrow = set(match.operands) - set(match.weights)
+        results = tuple(i for i, x in enumerate(targets) if match.inputs.index(x) in narrow)
         run = functools.partial(_run_pullback, match.op, slots)
         macro = self._macro(
             f"{self._name}_pullback", run, operands, results, 2 * match.multiply_adds, forward
@@ -224,9 +253,9 @@ class Swap:
         return Place(scope, scope.positions[real[nodes[0]]], real[named].origin)
 
 
-def _run_forward(op: Any, saves: bool, *inputs: jax.Array, dtype: Any) -> list[jax.Array]:
+def _run_forward(op: Any, count: int, *inputs: jax.Array, dtype: Any) -> list[jax.Array]:
     out, residuals = op(dtype).with_residuals(*inputs)
-    return [out, *residuals] if saves else [out]
+    return [out, *residuals][:count]
 
 
 def _run_pullback(op: Any, slots: tuple[int | None, ...], *args: jax.Array, dtype: Any) -> list[jax.Array]:
