@@ -4,9 +4,10 @@ python -m benchmarks.overheads [--layers 8 80 320]
 """
 
 import argparse
+import functools
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -20,7 +21,7 @@ from benchmarks.models import Decoder
 from benchmarks.workloads import Workload
 
 
-def call_microseconds(runs: list[Callable[[], Any]], calls: int) -> list[float]:
+def call_microseconds(runs: Sequence[Callable[[], Any]], calls: int) -> list[float]:
     samples: list[list[float]] = [[] for _ in runs]
     for _ in range(15):
         for run, found in zip(runs, samples, strict=True):
@@ -49,7 +50,7 @@ def cached_calls() -> None:
         ("Equinox forward", eqx.filter_jit, lambda m, x: jax.vmap(m)(x), (mlp, x), 50),
     ]
     for name, peer, fn, args, calls in cases:
-        runs = [lambda f=jit(fn), args=args: f(*args) for jit in (peer, amp_jit(level="O2"))]
+        runs = [functools.partial(jit(fn), *args) for jit in (peer, amp_jit(level="O2"))]
         theirs, ours = call_microseconds(runs, calls)
         print(f"{name:16} peer {theirs:8.1f} us, ampjax {ours:8.1f} us, {ours / theirs:.2f}x", flush=True)
 

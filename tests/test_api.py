@@ -120,15 +120,23 @@ def summed(fn):
 POSITIONS = {
     "vmap over rows": lambda f: lambda x, w: jax.vmap(f, (0, None))(jnp.stack([x, -x]), w),
     "vmap over weights": lambda f: lambda x, w: jax.vmap(f, (None, 2))(x, jnp.stack([w, -w], -1)),
-    "per-example grad": lambda f: lambda x, w: jax.vmap(jax.grad(summed(f), 1), (0, None))(x.reshape(2, -1, 32), w),
+    "per-example grad": lambda f: (
+        lambda x, w: jax.vmap(jax.grad(summed(f), 1), (0, None))(x.reshape(2, -1, 32), w)
+    ),
     "grad of vmap": lambda f: jax.grad(summed(lambda x, w: jax.vmap(f, (None, 0))(x, w[None])), 1),
     "jvp": lambda f: lambda x, w: jax.jvp(f, (x, w), (1e-7 * x, 1e-7 * w.T)),
-    "hessian-vector": lambda f: lambda x, w: jax.jvp(functools.partial(jax.grad(summed(f), 1), x), (w,), (w.T,)),
+    "hessian-vector": lambda f: (
+        lambda x, w: jax.jvp(functools.partial(jax.grad(summed(f), 1), x), (w,), (w.T,))
+    ),
     "jacfwd": lambda f: lambda x, w: jax.jacfwd(lambda s: f(s * x, w))(jnp.ones(32)),
-    "scan": lambda f: jax.grad(summed(lambda x, w: jax.lax.scan(lambda h, _: (f(h, w), None), x, length=2)[0]), 1),
+    "scan": lambda f: jax.grad(
+        summed(lambda x, w: jax.lax.scan(lambda h, _: (f(h, w), None), x, length=2)[0]), 1
+    ),
     "checkify": lambda f: lambda x, w: checkify.checkify(f, checkify.float_checks)(x, w)[1],
-    "closed-over tracer": lambda f: jax.grad(summed(lambda x, w: amp(lambda x: f(x, w))(x) if f is not net else f(x, w)), 1),
-}  # fmt: skip
+    "closed-over tracer": lambda f: jax.grad(
+        summed(lambda x, w: amp(lambda x: f(x, w))(x) if f is not net else f(x, w)), 1
+    ),
+}
 
 
 @pytest.mark.parametrize("dtype, tolerance", [("bfloat16", 3e-2), ("float16", 4e-3)])
@@ -190,7 +198,7 @@ def test_a_dropped_function_is_freed():
     def fn(x):
         return jax.nn.relu(x @ W) @ W
 
-    jax.grad(lambda x, f=amp_jit(fn, level="O2"): f(x).sum())(X)  # noqa: B008
+    jax.vjp(amp_jit(fn, level="O2"), X)[1](X)
     reference = weakref.ref(fn)
     del fn
     gc.collect()

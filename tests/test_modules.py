@@ -87,13 +87,13 @@ def test_donating_one_model_spares_the_other():
 def test_new_attributes_and_returned_modules():
     @amp_jit
     def run(model, x):
-        model.sow(nnx.Intermediate, "seen", model(x))
+        model.seen = nnx.Intermediate(model(x))
         model.calls = 1
         return model
 
     model = Net()
     assert run(model, X) is model
-    assert (model.seen.get_value()[0].shape, model.calls) == (X.shape, 1)
+    assert (model.seen.shape, model.calls) == (X.shape, 1)
     assert isinstance(amp_jit(lambda key: Net(key))(jax.random.key(0)), Net)
 
 

@@ -198,15 +198,17 @@ class Recipe:
                 return self._call_user(args, kwargs)
 
             remaining = iter(tracers)
-            refilled = structure.unflatten([next(remaining) if _is_traced(x) else x for x in leaves])
+            refilled = jax.tree.unflatten(
+                structure, [next(remaining) if _is_traced(x) else x for x in leaves]
+            )
             return enter(user_function, *refilled)
 
-        only_args, only_kwargs = structure.unflatten([x if _is_traced(x) else None for x in leaves])
+        only_args, only_kwargs = jax.tree.unflatten(structure, [x if _is_traced(x) else None for x in leaves])
         jaxpr, shapes = jax.make_jaxpr(on_arrays, return_shape=True)(*only_args, **only_kwargs)
         graph = from_jaxpr(jaxpr)
         context.paths.update(zip(graph.inputs, paths, strict=True))
         context.results = [keys for keys, _ in jax.tree.leaves_with_path(shapes)]
-        return jax.tree.structure(shapes).unflatten(self.run(graph, context, arrays))
+        return jax.tree.unflatten(jax.tree.structure(shapes), self.run(graph, context, arrays))
 
 
 def _is_traced(x: Any) -> bool:

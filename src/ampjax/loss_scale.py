@@ -43,7 +43,7 @@ class LossScale(NamedTuple):
     def dynamic(
         cls, initial: float = 2.0**16, *, factor: float = 2.0, interval: int = 2000, floor: float = 1.0
     ) -> LossScale:
-        """Grows by `factor` after `interval` finite steps, and shrinks by it, down to `floor`, on overflow."""
+        """Grows by `factor` after `interval` finite steps. Overflow shrinks it, down to `floor`."""
         if not 0 < floor <= initial < math.inf:
             raise ValueError(f"A loss scale needs 0 < floor <= initial < inf, but got {floor=}, {initial=}.")
         if not (1 <= factor < math.inf and interval >= 1):
@@ -125,7 +125,7 @@ class LossScale(NamedTuple):
             if not isinstance(now, jax.Array | np.ndarray | np.generic) or _is_key(now):
                 return now
             with amp_scope("O0"):
-                return jnp.where(self.skipped, before, now)
+                return jnp.where(self.skipped, before, jnp.asarray(now))
 
         return modules.combine_states(choose, new, old)
 

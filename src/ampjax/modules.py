@@ -33,10 +33,11 @@ class _Partitioned:
         leaves, structure = jax.tree.flatten(module)
         arrays, others = [], []
         for i, x in enumerate(leaves):
-            if _is_array_type(type(x)):
+            kind: Any = type(x)
+            if _is_array_type(kind):
                 arrays.append(x)
             else:
-                others.append((i, type(x), x))
+                others.append((i, kind, x))
         return cls(arrays, structure, tuple(others)) if others else module
 
     def module(self) -> Any:
@@ -75,6 +76,10 @@ def _nnx() -> Any:
     return sys.modules.get("flax.nnx")
 
 
+def _nnx_context(name: str, *args: Any) -> Any:
+    return getattr(_nnx(), name)(*args) if _nnx() else contextlib.nullcontext()
+
+
 def _is_nnx(x: Any) -> bool:
     return (nnx := _nnx()) is not None and isinstance(x, nnx.Pytree | nnx.Variable)
 
@@ -102,7 +107,7 @@ def _is_packed(x: Any) -> bool:
 def _pack(tree: Any) -> tuple[Any, list[_Split]]:
     leaves, structure = jax.tree.flatten(tree, is_leaf=is_module)
     splits = []
-    with _nnx().split_context(_TAG) if _nnx() else contextlib.nullcontext() as context:
+    with _nnx_context("split_context", _TAG) as context:
         for i, leaf in enumerate(leaves):
             if _is_nnx(leaf):
                 graphdef, arrays = context.flatten(leaf, with_paths=False)
@@ -110,20 +115,20 @@ def _pack(tree: Any) -> tuple[Any, list[_Split]]:
                 splits.append(leaves[i])
             elif is_module(leaf):
                 leaves[i] = _Partitioned.of(leaf)
-    return structure.unflatten(leaves), splits
+    return jax.tree.unflatten(structure, leaves), splits
 
 
 def _unpack(tree: Any, *, inner: bool, tag: str | None = _TAG) -> tuple[Any, list[Any]]:
     leaves, structure = jax.tree.flatten(tree, is_leaf=_is_packed)
     merged = []
-    with _nnx().merge_context(tag, inner) if _nnx() else contextlib.nullcontext() as context:
+    with _nnx_context("merge_context", tag, inner) as context:
         for i, leaf in enumerate(leaves):
             if isinstance(leaf, _Split):
                 leaves[i] = context.unflatten(leaf.graphdef, leaf.leaves)
                 merged.append(leaves[i])
             elif isinstance(leaf, _Partitioned):
                 leaves[i] = leaf.module()
-    return structure.unflatten(leaves), merged
+    return jax.tree.unflatten(structure, leaves), merged
 
 
 @contextlib.contextmanager
@@ -133,7 +138,7 @@ def packed(args: Any, kwargs: Any) -> Iterator[tuple[Any, Any, Callable[..., Any
     Given what `call_unpacked` returned, that function updates NNX arguments in place (unless
     `update=False`) and returns the user's result.
     """
-    with _nnx().update_context(_TAG) if _nnx() else contextlib.nullcontext():
+    with _nnx_context("update_context", _TAG):
         (args, kwargs), splits = _pack((args, kwargs))
 
         def restore(x: Any) -> Any:
@@ -166,9 +171,8 @@ def call_unpacked(
     # Writing nothing back is faster, and lets a transformed function close over the module.
     untouched = not _splits(result) and all(
         new.graphdef.with_no_outer_index() == old.graphdef.with_no_outer_index()
-        and all(
-            isinstance(x, _Unchanged) and x == unchanged.get(id(y)) for x, y in zip(new.leaves, old.leaves)
-        )  # noqa: B905
+        and [x if isinstance(x, _Unchanged) else False for x in new.leaves]
+        == [unchanged.get(id(x)) for x in old.leaves]
         for old, new in zip(before, after, strict=True)
     )
     return result, [] if untouched else after

@@ -18,10 +18,18 @@ def conv(**options):
 PRODUCTS = {
     "batched dot": (lambda x, w: jnp.einsum("tbi,boi->obt", x, w), (17, 3, 18), (3, 19, 18)),
     "strided conv": (conv(window_strides=(2, 1), padding="SAME"), (2, 3, 9, 8), (4, 3, 3, 2)),
-    "depthwise conv": (conv(window_strides=(1, 1), padding="VALID", feature_group_count=3), (2, 3, 7, 8), (6, 1, 3, 3)),
-    "transposed conv": (conv(window_strides=(1, 1), padding=[(1, 1)] * 2, lhs_dilation=(2, 2)), (2, 3, 4, 5), (4, 3, 3, 3)),
+    "depthwise conv": (
+        conv(window_strides=(1, 1), padding="VALID", feature_group_count=3),
+        (2, 3, 7, 8),
+        (6, 1, 3, 3),
+    ),
+    "transposed conv": (
+        conv(window_strides=(1, 1), padding=[(1, 1)] * 2, lhs_dilation=(2, 2)),
+        (2, 3, 4, 5),
+        (4, 3, 3, 3),
+    ),
     "ragged dot": (lambda x, w: lax.ragged_dot(x, w, jnp.array([5, 0, 15])), (20, 16), (3, 16, 17)),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

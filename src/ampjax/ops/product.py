@@ -92,7 +92,7 @@ def _plain(product: Product, *args: Any) -> jax.Array:
     params = dict(
         product.params, preferred_element_type=product.dtype if product.round_result and not factors else F32
     )
-    result = bind_fenced(product.primitive, *narrowed, **params)
+    result = bind_fenced(product.primitive, narrowed[0], *narrowed[1:], **params)
     return functools.reduce(jnp.multiply, factors, result).astype(product.result_dtype)
 
 
@@ -154,17 +154,22 @@ def _transpose(cotangent: Any, *args: Any, product: Product, jaxpr: Any) -> list
     return gradients
 
 
-def _tangent(product: Product, primals: Sequence[Any], tangents: Sequence[Any]) -> Any:
+def _saved(product: Product, primals: Sequence[Any]) -> list[Any]:
+    """The operands as the backward pass keeps them. float16 copies would lose second derivatives."""
+    if lacks_range(product.dtype):
+        return list(primals)
+    return [*(lax.convert_element_type(x, product.dtype) for x in primals[:2]), *primals[2:]]
+
+
+def _tangent(product: Product, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
     narrow, terms = lacks_range(product.dtype), []
     for i in (0, 1):
         if isinstance(tangents[i], ad.Zero | jax.custom_derivatives.SymbolicZero):
             continue
-        args, roles = list(primals), list(product.operands)
+        args, roles = list(saved), list(product.operands)
         args[i] = tangents[i]
         if narrow and not product.is_float8:
             roles[i] = roles[i]._replace(scaled_to=product.dtype)
-        if not narrow:  # The other operand is what the backward pass saves.
-            args[1 - i] = lax.convert_element_type(args[1 - i], product.dtype)
         rounds = product.round_result and not narrow
         terms.append(dataclasses.replace(product, round_result=rounds, operands=(roles[0], roles[1]))(*args))
     return functools.reduce(jnp.add, terms)
@@ -185,8 +190,9 @@ _with_derivative.defjvp(_with_derivative_jvp, symbolic_zeros=True)
 
 def _jvp(primals: Any, tangents: Any, *, product: Product, jaxpr: Any) -> tuple[Any, Any]:
     # The plain version is inlined so that remat policies, which look for JAX's primitives, find it.
-    (value,) = jaxpr_as_fun(jaxpr)(*map(lax.stop_gradient, primals))
-    return _with_derivative(product, value, *primals), _tangent(product, primals, tangents)
+    saved = _saved(product, primals)
+    value = _plain(product, *map(lax.stop_gradient, saved))
+    return _with_derivative(product, value, *saved), _tangent(product, saved, tangents)
 
 
 def _batch(args: Any, axes: Any, *, product: Product, jaxpr: Any) -> tuple[Any, int]:

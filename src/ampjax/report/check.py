@@ -139,7 +139,7 @@ class _Checker:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class CheckReport(Rendered):
-    """`findings` is empty if all is well. Otherwise `options` and `fixed` hold a verified fix, if one exists."""
+    """`findings` is empty if all is well. If not, `options` and `fixed` hold any fix that was found."""
 
     name: str
     dtype: Any

@@ -33,10 +33,7 @@ class Probe:
 @functools.partial(jax.jit, static_argnums=1)
 def _measure(x: jax.Array, count: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     flat = x.reshape(-1)
-    if flat.size > count:
-        sample = flat[np.random.default_rng(0).integers(flat.size, size=count)]
-    else:
-        sample = flat
+    sample = flat[np.random.default_rng(0).integers(flat.size, size=count)] if flat.size > count else flat
     finite = jnp.isfinite(flat)
     return sample, jnp.max(jnp.abs(flat), initial=0, where=finite), (~finite).sum()
 

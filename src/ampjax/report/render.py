@@ -41,11 +41,8 @@ class Bars:
             )
         heights = self._at_most(384)
         width = 384 / max(len(heights), 1)
-        bars = (
-            f'<rect x="{i * width:.1f}" y="{48 * (1 - h):.1f}" width="{width * 0.9:.1f}" height="{48 * h:.1f}"/>'
-            for i, h in enumerate(heights)
-            if h
-        )
+        bar = '<rect x="{:.1f}" y="{:.1f}" width="{:.1f}" height="{:.1f}"/>'
+        bars = (bar.format(i * width, 48 * (1 - h), 0.9 * width, 48 * h) for i, h in enumerate(heights) if h)
         return f'<svg width="384" height="48">{"".join(bars)}</svg>'
 
     def _at_most(self, count: int) -> list[float]:

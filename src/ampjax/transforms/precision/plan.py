@@ -20,6 +20,7 @@ from ampjax.transforms.precision.roles import Roles
 from ampjax.transforms.precision.sensitivity import Sensitivity
 from ampjax.transforms.precision.storage import Storage
 
+_OPAQUE = ("ffi_call", "call_hi_primitive")  # The second is what jax_remat3 and its kin produce.
 _FIRST_BFLOAT16_GPU = 8.0
 
 
@@ -71,5 +72,5 @@ def _is_opaque(node: Node) -> bool:
     """Whether a node hides float32 code. The combiner of a scatter or a reduction does not count."""
     if node.bodies or node.name in SUMS or node.name.startswith(("scatter", "reduce")):
         return False
-    hides_code = any(jaxprs_in_params(node.params)) or "callback" in node.params or node.name == "ffi_call"
+    hides_code = any(jaxprs_in_params(node.params)) or "callback" in node.params or node.name in _OPAQUE
     return hides_code and any(v.dtype == F32 for v in node.inputs)

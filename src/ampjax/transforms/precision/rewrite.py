@@ -117,9 +117,13 @@ class _Rewriter:
                 v.aval if x in self._stored else t for v, t, x in zip(node.inputs, types, inside, strict=True)
             ]
         elif node in self._products:
+            dtype = self._plan.program.policy[node].dtype
+            # Both passes share one cast, and so one all-gather. Otherwise the product casts for itself,
+            # to keep the gradient in float32.
+            shares = node in self._plan.program.differentiated and not lacks_range(dtype)
             for i in operand_positions(node):
-                if node.inputs[i].dtype == self._plan.program.policy[node].dtype:
-                    types[i] = node.inputs[i].aval
+                if shares or node.inputs[i].dtype == dtype:
+                    types[i] = types[i].update(dtype=dtype, weak_type=False)
         elif (dtype := self._plan.storage.half_ops.get(node)) is not None:
             types = [self._half_type(v, t, node, dtype) for v, t in zip(node.inputs, types, strict=True)]
         return list(zip(node.inputs, types, strict=True))

@@ -100,9 +100,12 @@ class Sensitivity:
         def passes(node: Node) -> bool:
             return not is_product(node) and self._roles.in_forward_pass(node)
 
+        def is_new(value: Value) -> bool:
+            return is_float(value) and value not in found
+
         found: dict[Value, str] = {}
         for reason, values in seeds.items():
-            reached = self._program.upstream(values, passes, lambda v: is_float(v) and v not in found)
+            reached = self._program.upstream(values, passes, is_new)
             found |= dict.fromkeys(reached, reason)
         return found
 

@@ -125,7 +125,7 @@ class Storage:
         needed_wide.update(source for source, target in into if target in needed_wide)
 
     def _is_saved_factor(self, scan: Node, value: Value) -> bool:
-        """Whether a scan's output only ever multiplies cotangents, where half's relative error is harmless."""
+        """Whether a scan's output only multiplies cotangents, where a relative error is harmless."""
         program = self._program
         per_step = (
             value.size // max(program.repeats(scan.bodies[0].nodes[0]), 1) if scan.bodies[0].nodes else 0
@@ -151,7 +151,7 @@ class Storage:
             return False
         result, bias = sorted(node.inputs, key=lambda v: self._program.is_broadcast(v, node))
         product = self._program.root(result).node
-        rounded = product in self._forms and self._forms[product].form == Form.HALF
+        rounded = product is not None and product in self._forms and self._forms[product].form == Form.HALF
         return rounded and self._program.is_broadcast(bias, node)
 
     def _follow_inputs(self, graph: Graph) -> None:

@@ -18,7 +18,7 @@ def stream_additions(
     program: Program, half_operands: list[Value], eligible: Callable[[Node], bool]
 ) -> Iterator[Node]:
     """The additions of `x = x + f(x)` chains, and of their cotangents, that may run in half."""
-    shapes = set()
+    shapes: set[tuple[int, ...]] = set()
     for chain in _chains(program, half_operands):
         if 1 < len(chain) <= _MOST_ADDITIONS and all(map(eligible, chain)):
             shapes.update(node.output.shape for node in chain)
