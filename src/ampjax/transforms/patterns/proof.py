@@ -244,6 +244,11 @@ def check_hidden_values_die(program: Program, match: Match, region: Graph, prove
     edges = {(a.add, a.add.inputs[a.index]) for b in proved for parts in b.split.values() for a in parts}
     inputs = set(map(term, match.inputs))
 
+    def is_inner(node: Node) -> bool:
+        """A sum of cotangents may be bracketed otherwise than the one that was proved."""
+        pure = node in program.real and not node.effectful
+        return pure and (node.name == "add_any" or inner.issuperset(map(term, node.outputs)))
+
     def follow(start: Value) -> tuple[bool, str | None]:
         """Whether a value leads to anything that is replaced, and why it is still needed if it is."""
         stack, seen, swapped, reasons = [start], {start}, False, []
@@ -254,9 +259,7 @@ def check_hidden_values_die(program: Program, match: Match, region: Graph, prove
             for user in program.users(value):
                 if (user, value) in edges:
                     swapped = True
-                elif (
-                    user in program.real and not user.effectful and inner.issuperset(map(term, user.outputs))
-                ):
+                elif is_inner(user):
                     swapped |= not replaced.isdisjoint(map(term, user.outputs))
                     new = [v for v in user.outputs if v not in seen and term(v) not in replaced]
                     seen.update(new)

@@ -21,6 +21,7 @@ from ampjax.core.primitives import ELEMENTWISE
 
 _REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"})
 _PLACEMENT = frozenset({"sharding", "out_sharding", "weak_type"})
+_MOST_ADDENDS = 16  # Spelling out each partial sum of a long one would be quadratic.
 
 
 class View(NamedTuple):
@@ -75,6 +76,7 @@ class Terms:
     def __init__(self) -> None:
         self._numbers: dict[Hashable, int] = {}
         self._scalars: dict[int, np.ndarray] = {}
+        self._addends: dict[int, list[tuple[int, dict[Any, Any]]]] = {}  # With the addend's axis for each.
 
     def named(self, key: Hashable, shape: Sequence[Any]) -> View:
         """The value of that shape which `key` stands for."""
@@ -107,6 +109,8 @@ class Terms:
             if jnp.issubdtype(node.output.dtype, jnp.floating) and not np.iscomplexobj(number):
                 with np.errstate(all="ignore"):
                     return [self._scalar(number.astype(node.output.dtype), node.output.shape)]
+        if name == "add_any":
+            return [self._sum(node, views)]
         if name in ELEMENTWISE or name == "pvary":
             labels = [range(len(view.axes)) for view in views]
             return [self._indexed(node, views, labels, range(len(node.output.shape)), ())]
@@ -125,6 +129,18 @@ class Terms:
             return [View(self._number((name, node.output.dtype, size)), tuple(along))]
         key = (node.primitive, _key(params), *views, *(v.shape for v in node.inputs))
         return [self.named((key, i), v.shape) for i, v in enumerate(node.outputs)]
+
+    def _sum(self, node: Node, views: Sequence[View]) -> View:
+        """A sum of cotangents, however it is bracketed: a `jit` sums its own before it returns them."""
+        flat = []
+        for view in views:
+            parts = self._addends.get(view.term, ())
+            flat += [View(term, tuple(map(along.get, view.axes))) for term, along in parts] or [view]
+        every = range(len(node.output.shape))
+        total = self._indexed(node, flat, [every] * len(flat), every, ())
+        if len(flat) < _MOST_ADDENDS:
+            self._addends[total.term] = [(v.term, dict(zip(total.axes, v.axes, strict=True))) for v in flat]
+        return total
 
     def _indexed(
         self, node: Node, views: Sequence[View], labels: Sequence[Any], kept: Sequence[int], skip: tuple
