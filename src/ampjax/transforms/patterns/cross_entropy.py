@@ -1,0 +1,210 @@
+"""An output projection and the loss after it: whatever takes a log-sum-exp of each token's logits.
+
+The search walks forward from the product. First come the nodes that treat each token alone, and then
+the sums, which are linear in what those give. Taking in the sums lets the op form its gradient at once.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import math
+from collections.abc import Iterable, Iterator
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ampjax.core.graph import Node, Value
+from ampjax.core.primitives import names
+from ampjax.ops.cross_entropy import fused_head
+from ampjax.policy import Policy
+from ampjax.transforms.patterns import proof
+from ampjax.transforms.patterns.axes import NoMatch
+from ampjax.transforms.patterns.match import Declined, Match, Pattern
+from ampjax.transforms.patterns.program import Program
+from ampjax.transforms.patterns.proof import is_float
+from ampjax.transforms.patterns.token_head import Stages, needed_steps
+from ampjax.transforms.patterns.token_rows import Rows
+
+_LARGE = 2**22  # Fewer logits than this take too little memory and time to be worth a loop.
+_MOST_VISITS = 512  # Keeps the search from one product bounded.
+_MOST_LOSSES = 4
+
+_LINEAR = names(
+    """add sub neg reduce_sum reshape squeeze transpose broadcast_in_dim slice convert_element_type
+    select_n mul div dot_general"""
+)
+
+
+class _Search:
+    """The forward nodes that follow from one product, whose operand `side` is taken to be the weight."""
+
+    def __init__(self, program: Program, dot: Node, side: int):
+        self._program, self._dot = program, dot
+        self.rows = Rows(program, dot, side)
+        self._sums: dict[Value, Node] = {}
+        self._found = [dot.output]  # In running order.
+        self._moving = {dot.output}  # What has a derivative with respect to the logits.
+        pending, seen = [(program.order[dot], dot)], {dot}
+        while pending and len(seen) < _MOST_VISITS:
+            _, node = heapq.heappop(pending)
+            if node is dot or self._add(node):
+                for user in program.users(node.output, dead=True):
+                    if user not in seen and self._is_alongside(user):
+                        seen.add(user)
+                        heapq.heappush(pending, (program.order[user], user))
+
+    def _is_alongside(self, node: Node) -> bool:
+        program = self._program
+        if node not in program.real or len(node.outputs) != 1 or node.origin.backward:
+            return False
+        return program.homes[node.output] is program.homes[self._dot.output]
+
+    def _has(self, value: Value) -> bool:
+        return value in self.rows.known or value in self._sums
+
+    def _add(self, node: Node) -> bool:
+        try:
+            if any(x in self._sums for x in node.inputs):
+                raise NoMatch
+            self.rows.read(node)
+        except NoMatch:
+            if node.name == "dot_general" and any(map(self.rows.has_words, node.inputs)):
+                raise  # A hidden layer or attention, of which no report should speak as a loss.
+            if not self._is_linear(node):
+                return False
+            self._sums[node.output] = node
+        self._found.append(node.output)
+        if (
+            is_float(node.output)
+            and node.name != "stop_gradient"
+            and not self._moving.isdisjoint(node.inputs)
+        ):
+            self._moving.add(node.output)
+        return True
+
+    def _is_linear(self, node: Node) -> bool:
+        own = [x for x in node.inputs if self._has(x)]
+        if node.name not in _LINEAR or not is_float(node.output) or any(map(self.rows.has_words, own)):
+            return False
+        if node.name in ("mul", "div", "dot_general") and len(own) > 1:
+            return False
+        return self._moving.issuperset(own) and not (node.name == "div" and self._has(node.inputs[1]))
+
+    def _ancestors(self, values: Iterable[Value]) -> set[Value]:
+        found = set(values)
+        for value in reversed(self._found[1:]):
+            if value in found and value.node:
+                found.update(filter(self._has, value.node.inputs))
+        return found
+
+    def _readers(self, value: Value) -> list[Node]:
+        """The live nodes that read a value, but for the backward pass and what remat recomputes for it."""
+        users = self._program.users(value)
+        return [n for n in users if not n.origin or not (n.origin.backward or n.origin.recomputed)]
+
+    def _is_loss(self, value: Value) -> bool:
+        steps = needed_steps(self.rows, self._ancestors([value]) & self.rows.known.keys())
+        return {"exp", "reduce_sum", "log"} <= {step.name for step in steps}
+
+    def losses(self) -> Iterator[Value]:
+        """The values through which every derivative might flow, likeliest first."""
+        ends = dict.fromkeys(v for v in self._found if v in self._moving and not self.rows.has_words(v))
+        for value in self._moving:
+            residual = self._program.users(value) and not self._readers(value)
+            for used in [value] if residual or not value.node else value.node.inputs:
+                ends.pop(used, None)
+        losses = sorted(filter(self._is_loss, ends), key=lambda v: (v.size > 1, -len(self._ancestors([v]))))
+        for loss in losses:
+            chain = [loss]
+            while (node := self._sums.get(chain[-1])) and len(own := [*filter(self._has, node.inputs)]) == 1:
+                if own[0].shape != loss.shape:
+                    break
+                chain += own
+            # A mean keeps its division, so that if every token is ignored, the gradient is what it was.
+            if len(chain) > 1 and chain[-2].op == "div":
+                yield chain[-2]
+            yield chain[-1]
+
+    def by_products(self, loss: Value) -> list[Value]:
+        """The other values that the program needs, and that cannot be had without the logits."""
+        needed: set[Value] = set()
+        for value in reversed(self._found):
+            if any(self._needs(node, needed) for node in self._readers(value)):
+                needed.add(value)
+        per_token = [v for v in self._found if not self.rows.has_words(v) and v.node]
+        reductions = [v for v in per_token if v.node and any(map(self.rows.has_words, v.node.inputs))]
+        inside = self._ancestors([loss, *needed.intersection(reductions)])
+        views = self._program.views
+        extras = {
+            views[v].term: v
+            for v in reversed(per_token)
+            if v in inside
+            and any(self._needs(n, needed) and inside.isdisjoint(n.outputs) for n in self._readers(v))
+        }
+        extras.pop(views[loss].term, None)
+        return list(extras.values())
+
+    def _needs(self, reader: Node, needed: set[Value]) -> bool:
+        return not reader.outputs or not self._has(reader.output) or reader.output in needed
+
+    def match(self, loss: Value, policy: Policy) -> Match:
+        dot, rows = self._dot, self.rows
+        extras = self.by_products(loss)
+        stages = Stages(rows, self._sums, [loss, *extras])
+        tokens, words, depth = math.prod(t.size for t in rows.tokens), rows.words.size, rows.depth[0].size
+        summary = f"the loss on {tokens} x {words} logits"
+        if policy.fuse == "auto" and tokens * words < _LARGE:
+            raise Declined(f"{summary} is too small to gain from chunks")
+        # A loop or a vmap would stack the weight's gradient, where it used to stack the logits.
+        unstacked = dot.origin.differentiated and not self._program.homes[dot.output].loops
+        if policy.fuse == "auto" and tokens < depth and not unstacked:
+            raise Declined(f"{summary} needs less memory than its weight's gradient")
+        written, precision = jnp.result_type(*(x.dtype for x in dot.inputs)), dot.params["precision"]
+        lowerable = written == jnp.float32 and precision in (None, (lax.Precision.DEFAULT,) * 2)
+        one_pass = not loss.shape
+        how = "forms its gradient in the same pass" if one_pass else "recomputes them for its gradient"
+        return Match(
+            inputs=stages.inputs,
+            output=loss,
+            extras=extras,
+            hidden=[dot.output],
+            reason=f"{summary} runs in chunks, and {how}",
+            op=lambda dtype: fused_head(
+                stages.head(written if dtype is None else dtype, precision, one_pass)
+            ),
+            trusted=frozenset(rows.trusted),
+            operands=(0, 1) if lowerable else (),
+            weights=(1,),
+            width=min(depth, words),
+            multiply_adds=tokens * words * depth,
+        )
+
+
+def _is_proved(program: Program, match: Match) -> bool:
+    region = proof.region_of(program, match)
+    with contextlib.suppress(Declined):
+        proof.check_hidden_values_die(program, match, region, proof.backward_passes(program, region))
+        return True
+    return False
+
+
+def _match(program: Program, dot: Node, policy: Policy) -> Match | None:
+    if dot.origin.backward or not all(
+        is_float(x) and x.dtype.itemsize > 1 and x.size and not any(map(jax.export.is_symbolic_dim, x.shape))
+        for x in dot.inputs
+    ):
+        return None
+    for side in (1, 0):
+        with contextlib.suppress(NoMatch):
+            search = _Search(program, dot, side)
+            if losses := list(dict.fromkeys(search.losses()))[:_MOST_LOSSES]:
+                matches = (search.match(loss, policy) for loss in losses)
+                if dot.origin.differentiated and len(losses) > 1:  # Only the backward pass can tell.
+                    matches = (match for match in matches if _is_proved(program, match))
+                return next(matches, None) or search.match(losses[0], policy)
+    return None
+
+
+CROSS_ENTROPY = Pattern("cross_entropy", frozenset({"dot_general"}), _match)

@@ -1,0 +1,129 @@
+"""Turns the rows that were read, and the sums after them, into the stages of the cross-entropy op."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ampjax.core import walker
+from ampjax.core.graph import Node, Value
+from ampjax.ops.cross_entropy import Head, Result, Row
+from ampjax.ops.logit_chunks import Vocabulary
+from ampjax.transforms.patterns import axes
+from ampjax.transforms.patterns.axes import Label, Layout
+from ampjax.transforms.patterns.match import Declined
+from ampjax.transforms.patterns.proof import is_float
+from ampjax.transforms.patterns.token_rows import Rows, Step
+
+
+def needed_steps(rows: Rows, values: Iterable[Value]) -> list[Step]:
+    needed = {rows.known[value][0] for value in values}
+    for step in reversed(rows.steps):
+        if step in needed:
+            needed.update(step.operands)
+    return [step for step in rows.steps if step in needed]
+
+
+class Stages:
+    """The stages that give `results`. `sums` holds the nodes after the rows, by output, in running order."""
+
+    def __init__(self, rows: Rows, sums: Mapping[Value, Node], results: Sequence[Value]):
+        self._rows = rows
+        self._tokens = axes.atoms(map(rows.after_cuts, axes.atoms(rows.tokens)))
+        self.inputs = [value for value, _ in rows.operands]
+        self._outputs: list[Value] = []
+        self._results = tuple(self._result(sums, value) for value in results)
+        self._restorations = tuple(map(self._row, self._outputs))
+        self._steps = needed_steps(rows, self._outputs)
+        self._leaves = [step for step in self._steps if step.leaf]
+        counted = {step.over for step in self._steps if step.over}
+        if counted != {rows.words} or rows.words.parts or any(label.parts for label in rows.cuts):
+            raise Declined("its logits are read both whole and in part")
+        (_, x_layout), (_, w_layout) = rows.operands
+        self._arrangements = [
+            (0, self._arrangement(x_layout, [*self._tokens, *rows.depth])),
+            (1, self._arrangement(w_layout, [*rows.depth, rows.words])),
+            *(
+                (self._input(value), self._arrangement(layout, [*self._tokens, rows.words]))
+                for value, layout in (step.leaf for step in self._leaves if step.leaf)
+            ),
+        ]
+
+    def head(self, dtype: Any, precision: Any, one_pass: bool) -> Head:
+        avals = tuple(value.aval for value in self.inputs)
+        stages = self._arrange, self._per_token, self._restorations, self._results
+        return Head(avals, *stages, dtype, precision, one_pass)
+
+    def _arrange(self, *args: jax.Array) -> list[jax.Array]:
+        return [arrangement(args[i]) for i, arrangement in self._arrangements]
+
+    def _per_token(self, vocabulary: Vocabulary, logits: jax.Array, *others: jax.Array) -> list[jax.Array]:
+        known = dict(zip(self._leaves, others, strict=True))
+        for step in self._steps:
+            if not step.leaf:
+                known[step] = step.fn(vocabulary, logits, *(known[x] for x in step.operands))
+        return [known[self._rows.known[value][0]] for value in self._outputs]
+
+    def _input(self, value: Value) -> int:
+        """The position of an input. The first two may arrive in half, so only the product reads those."""
+        if value not in self.inputs[2:]:
+            self.inputs.append(value)
+        return self.inputs.index(value, 2)
+
+    def _arrangement(self, layout: Layout, order: Sequence[Label]) -> Callable[[jax.Array], jax.Array]:
+        """Gives an array one axis for each label of `order`, of size 1 where it lacks the label."""
+        stored = axes.labels_of(layout)
+        cuts = [self._rows.cuts.get(label, (label, 0)) for label in stored]
+        window = tuple(slice(start, start + part.size) for part, start in cuts)
+        labels = axes.atoms(part for part, _ in cuts)
+        permutation = [labels.index(label) for label in order if label in labels]
+        shape = [label.size if label in labels else 1 for label in order]
+
+        def arrange(x: jax.Array) -> jax.Array:
+            x = x.reshape(_sizes(stored))[window]
+            return x.reshape(_sizes(labels)).transpose(permutation).reshape(shape)
+
+        return arrange
+
+    def _result(self, sums: Mapping[Value, Node], result: Value) -> Result:
+        needed = {result: None}
+        for value, node in reversed(list(sums.items())):
+            if value in needed:
+                needed.update(dict.fromkeys(node.inputs))
+        nodes = [node for value, node in sums.items() if value in needed]
+        self._outputs += [v for v in needed if v in self._rows.known and v not in self._outputs]
+        read = {v: self._outputs.index(v) for v in needed if v in self._rows.known}
+        # A constant may be a tracer, which the op must not close over.
+        given = (v for v in needed if v.const is None or isinstance(v.const, jax.core.Tracer))
+        others = {v: self._input(v) for v in given if v not in read and v not in sums}
+
+        def compute(rows: Sequence[jax.Array], args: Sequence[jax.Array]) -> jax.Array:
+            known = {v: rows[i] for v, i in read.items()} | {
+                v: args[i].astype(v.dtype) for v, i in others.items()
+            }
+            for node in nodes:
+                (known[node.output],) = walker.bind(node, [known.get(x, x.const) for x in node.inputs])
+            return known[result]
+
+        return Result(compute, tuple(i for v, i in read.items() if is_float(v)))
+
+    def _row(self, value: Value) -> Row:
+        layout = self._rows.known[value][1]
+        labels = axes.labels_of(layout)
+        if set(labels) != set(self._tokens):
+            raise Declined("its logits are read both whole and in part")
+        shape = [size if own else 1 for size, own in zip(value.shape, layout, strict=True)]
+        permutation = list(map(self._tokens.index, labels))
+
+        def restore(row: jax.Array) -> jax.Array:
+            row = row[..., 0].astype(value.dtype).transpose(permutation)
+            return jnp.broadcast_to(row.reshape(shape), value.shape)
+
+        return Row(value.aval, restore)
+
+
+def _sizes(labels: Sequence[Label]) -> list[int]:
+    return [label.size for label in labels]

@@ -1,0 +1,389 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from ampjax import amp, amp_jit, amp_scope
+from ampjax.ops import logit_chunks
+from ampjax.transforms.patterns.cross_entropy import CROSS_ENTROPY
+from tests.support import TRUE_ROUNDING, Draws, decisions, equations, op_types, rel_error
+from tests.transforms.patterns.swapping import Swapped, assert_close, quickly
+
+B, T, D, V = 2, 7, 16, 37
+integer = optax.softmax_cross_entropy_with_integer_labels
+
+
+@pytest.fixture
+def three_chunks(monkeypatch):
+    monkeypatch.setattr(logit_chunks, "chunk_count", lambda tokens, words: 3)
+
+
+def data(batch=B, length=T, words=V):
+    draws = Draws()
+    params = {"x": draws.normal(batch, length, D), "w": draws.weight(D, words), "b": draws.normal(words)}
+    return params, draws.integers(words, batch, length)
+
+
+def logits(p):
+    return p["x"] @ p["w"] + p["b"]
+
+
+def gathered(z, y, **options):
+    return -jnp.take_along_axis(jax.nn.log_softmax(z), y[..., None], -1, **options)[..., 0]
+
+
+def indexed(z, y):
+    return -jax.nn.log_softmax(z.reshape(-1, V))[jnp.arange(y.size), y.ravel()].mean()
+
+
+def ignoring(z, y):
+    keep = y % 3 > 0
+    return jnp.where(keep, integer(z, jnp.where(keep, y, -100)), 0).sum() / keep.sum()
+
+
+def with_z_loss(z, y):
+    return integer(z, y).mean() + 0.1 * jnp.mean(jax.nn.logsumexp(z, -1) ** 2)
+
+
+def by_hand(z, y):
+    z = z - z.max(-1, keepdims=True)
+    return jnp.mean(jnp.log(jnp.exp(z).sum(-1)) - jnp.where(jnp.arange(V) == y[..., None], z, 0).sum(-1))
+
+
+def tied(p, y):
+    table = p["w"].T
+    return integer(jnp.einsum("btd,vd->btv", table[y[:, ::-1]] + p["x"], table), y).mean()
+
+
+def one_token_at_a_time(p, y):
+    def token(x, label):
+        return -jax.nn.log_softmax(p["w"].T @ x + p["b"])[label]
+
+    return jax.vmap(jax.vmap(token))(p["x"], y).mean()
+
+
+def of_logits(loss):
+    return lambda p, y: loss(logits(p), y)
+
+
+OF_LOGITS = {
+    "integer": lambda z, y: integer(z, y).mean(),
+    "one_hot": lambda z, y: optax.softmax_cross_entropy(z, jax.nn.one_hot(y, V)).mean(),
+    "gather": lambda z, y: gathered(z, y).sum(),
+    "indexed": indexed,
+    "ignored": ignoring,
+    "weights": lambda z, y: jnp.average(integer(z, y), weights=1.0 + y),
+    "smoothing": lambda z, y: optax.softmax_cross_entropy(
+        z, optax.smooth_labels(jax.nn.one_hot(y, V), 0.1)
+    ).mean(),
+    "smoothing_by_mean": lambda z, y: (0.9 * gathered(z, y) - 0.1 * jax.nn.log_softmax(z).mean(-1)).mean(),
+    "z_loss": with_z_loss,
+    "z_loss_beside_log_softmax": lambda z, y: (gathered(z, y) + jax.nn.logsumexp(z, -1) ** 2).mean(),
+    "by_hand": by_hand,
+    "shifted": lambda z, y: integer(z[:, :-1], y[:, 1:]).mean(),
+    "trimmed_words": lambda z, y: integer(z[..., :30], y % 30).mean(),
+    "soft_cap": lambda z, y: integer(2 * jnp.tanh(z / 2), y).mean(),
+    "banned_words": lambda z, y: integer(jnp.where(jnp.arange(V) < 30, z, -jnp.inf), y % 30).mean(),
+    "per_sequence": lambda z, y: jax.nn.softplus(integer(z, y).mean(1) - 4).sum(),
+}
+SPELLINGS = {name: of_logits(loss) for name, loss in OF_LOGITS.items()}
+SPELLINGS |= {"tied": tied, "vmapped": one_token_at_a_time}
+mean_loss = SPELLINGS["integer"]
+
+
+def swapped(fn, **options):
+    return Swapped(fn, (CROSS_ENTROPY,), **options)
+
+
+def assert_fused(fn):
+    assert [d.choice for d in fn.decisions] == ["fused"], [d.reason for d in fn.decisions]
+    nodes = (node for node, _ in fn.graph.walk() if not node.name.startswith("cross_entropy"))
+    shapes = (v.shape for node in nodes for v in node.outputs)
+    assert not [shape for shape in shapes if V in shape and (T in shape or B * T in shape)]
+
+
+def check_both_positions(loss, *args, has_aux=False):
+    grad = functools.partial(jax.value_and_grad, has_aux=has_aux)
+    outside, inside = swapped(grad(loss)), swapped(loss)
+    want, *got = quickly(lambda *args: (grad(loss)(*args), outside(*args), grad(inside)(*args)))(*args)
+    assert_fused(outside)
+    assert_fused(inside)
+    assert_close(got, [want, want])
+    return want
+
+
+def matmuls(fn, *args):
+    return jax.jit(fn).lower(*args).compile().as_text().count(" dot(")
+
+
+pytestmark = pytest.mark.usefixtures("three_chunks")
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_spelling(name):
+    check_both_positions(SPELLINGS[name], *data())
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [integer, functools.partial(gathered, mode="clip"), indexed, OF_LOGITS["one_hot"]],
+    ids=["fill", "clip", "indexed", "one_hot"],
+)
+def test_labels_out_of_range(loss):
+    params, labels = data()
+    labels[0] = [-1, -V, -V - 1, V, V + 5, 127, 2**31 - 1]
+    check_both_positions(lambda p, y: loss(logits(p), y).sum(), params, labels)
+
+
+def test_narrow_labels():
+    params, labels = data(words=300)
+    check_both_positions(mean_loss, params, labels.astype(np.uint8))
+
+
+def test_a_batch_with_every_label_ignored_has_a_zero_gradient():
+    params, labels = data()
+    loss, gradients = check_both_positions(SPELLINGS["ignored"], params, 0 * labels)
+    assert np.isnan(loss) and not gradients["w"].any()
+
+
+def test_soft_targets_weights_and_a_temperature_get_gradients():
+    params, labels = data()
+    params |= {"targets": Draws(1).uniform(0, 1, B, T, V), "weights": Draws(2).uniform(1, 2, B, 1), "t": 1.5}
+
+    def loss(p, _):
+        each = optax.softmax_cross_entropy(logits(p) / p["t"], p["targets"])
+        return (each * p["weights"]).sum() / p["weights"].sum()
+
+    check_both_positions(loss, params, labels)
+
+
+def with_metrics(p, y):
+    z = logits(p)
+    accuracy = (z.argmax(-1) == y).mean()  # Read before the loss exists.
+    each, z_loss = integer(z, y), jnp.mean(jax.nn.logsumexp(z, -1) ** 2)
+    return each.mean() + 0.1 * z_loss, {"accuracy": accuracy, "sum": each.sum(), "z": z_loss, "each": each}
+
+
+def test_metrics():
+    params, _ = data()
+    labels = np.where(np.arange(T) < 3, logits(params).argmax(-1), 0).astype(np.int32)
+    (_, metrics), _ = check_both_positions(with_metrics, params, labels, has_aux=True)
+    assert metrics["accuracy"] >= 3 / T
+
+
+def test_a_metric_has_its_own_derivative():
+    def total(fn):
+        return lambda *args: (lambda loss, aux: loss + aux["z"] + aux["each"][0, 0])(*fn(*args))
+
+    args = data()
+    assert_close(*(quickly(jax.grad(total(fn)))(*args) for fn in (swapped(with_metrics), with_metrics)))
+    inside = swapped(jax.grad(total(with_metrics)))
+    assert_close(quickly(inside)(*args), quickly(jax.grad(total(with_metrics)))(*args))
+
+
+def test_accuracy_from_logits_that_leave_the_gradient():
+    def step(p, y):
+        gradients, z = jax.grad(lambda p: (integer(z := logits(p), y).mean(), z), has_aux=True)(p)
+        return gradients, z.argmax(-1)
+
+    fn = swapped(step)
+    assert_close(quickly(fn)(*data()), quickly(step)(*data()))
+    assert_fused(fn)
+
+
+def microbatches(loss):
+    def total(p, y):
+        def step(total, batch):
+            return total + loss(p | {"x": batch[0][None]}, batch[1][None]), None
+
+        return lax.scan(step, 0.0, (p["x"], y))[0]
+
+    return total
+
+
+@pytest.mark.parametrize("wrap", [jax.checkpoint, microbatches])
+def test_inside_calls(wrap):
+    check_both_positions(wrap(SPELLINGS["ignored"]), *data())
+
+
+def test_forward_mode_second_derivatives_and_vmap():
+    params, labels = data()
+
+    def derivatives(loss):
+        def curvature(p):
+            return jax.jvp(lambda p: jax.value_and_grad(loss)(p, labels), (p,), (p,))
+
+        return curvature(params), jax.vmap(jax.grad(loss), (None, 0))(params, np.stack([labels, labels // 2]))
+
+    assert_close(*quickly(lambda: (derivatives(swapped(mean_loss)), derivatives(mean_loss)))())
+
+
+@jax.custom_jvp
+def straight_through(z):
+    return jnp.round(z)
+
+
+straight_through.defjvp(lambda primals, tangents: (straight_through(*primals), tangents[0]))
+
+
+def in_its_own_scope(z, y):
+    with amp_scope("O2"):
+        return integer(z, y).mean(), ()
+
+
+NEAR_MISSES = {
+    "logits_returned": lambda z, y: (integer(z, y).mean(), z),
+    "top_k": lambda z, y: (integer(z, y).mean(), lax.top_k(z, 2)),
+    "mixes_tokens": lambda z, y: (integer(z - z.mean(1, keepdims=True), y).mean(), ()),
+    "two_windows": lambda z, y: (integer(z[:, 1:], y[:, 1:]).mean(), z.argmax(-1)),
+    "two_picks": lambda z, y: (
+        jnp.take_along_axis(jax.nn.log_softmax(z), jnp.stack([y, y], -1), -1).sum(),
+        (),
+    ),
+    "other_rows": lambda z, y: (jax.nn.log_softmax(z[0])[jnp.arange(T)[::-1], y[0]].sum(), ()),
+    "shuffled_rows": lambda z, y: (
+        jax.nn.log_softmax(z.reshape(-1, V))[np.arange(y.size)[::-1], y.ravel()].sum(),
+        (),
+    ),
+    "no_softmax": lambda z, y: (((z - jax.nn.one_hot(y, V)) ** 2).sum(-1).mean(), ()),
+    "custom_rule": lambda z, y: (integer(straight_through(z), y).mean(), ()),
+    "weighted_by_accuracy": lambda z, y: ((integer(z, y) * (1 + (z.argmax(-1) == y).mean())).mean(), ()),
+    "other_scope": in_its_own_scope,
+}
+
+
+@pytest.mark.parametrize("name", NEAR_MISSES)
+def test_near_misses_are_left_alone(name):
+    loss = of_logits(NEAR_MISSES[name])
+    for fn in loss, jax.value_and_grad(loss, has_aux=True):
+        rewritten = swapped(fn)
+        jax.eval_shape(rewritten, *data())
+        assert not rewritten.count("cross_entropy")
+
+
+def test_auto_leaves_small_logits_and_says_why():
+    (decision,) = [d for d in decisions(amp_jit(mean_loss), *data()) if d.stage == "pattern"]
+    assert decision.choice == "as written" and "14 x 37 logits is too small" in decision.reason
+
+
+def test_no_matmul_is_repeated_or_run_in_vain():
+    params, labels = data()
+    fused = functools.partial(amp, level="O0", fuse=True)
+    assert matmuls(fused(with_metrics), params, labels) == 1
+    assert matmuls(fused(jax.value_and_grad(with_metrics, has_aux=True)), params, labels) == 3
+    assert matmuls(jax.value_and_grad(fused(with_metrics), has_aux=True), params, labels) == 3
+    frozen = jax.value_and_grad(lambda x, p, y: mean_loss(p | {"x": x}, y))
+    assert matmuls(fused(frozen), params["x"], params, labels) == 2
+
+
+@pytest.mark.parametrize("level, dtype", [("O1", "float16"), ("O1", "bfloat16"), ("O2", "bfloat16")])
+@pytest.mark.parametrize("inside", [False, True])
+def test_half_operands_with_float32_logits_and_weight_gradient(level, dtype, inside):
+    def loss(p, y):  # Small enough for float16 to flush an unscaled cotangent.
+        return (1e-7 * integer(logits(p), y)).mean()
+
+    cast = functools.partial(amp, level=level, dtype=dtype, fuse=True)
+    fn = jax.value_and_grad(cast(loss)) if inside else cast(jax.value_and_grad(loss))
+    args = data()
+    got = jax.jit(fn, compiler_options=TRUE_ROUNDING)(*args)
+    assert rel_error(got, quickly(jax.value_and_grad(loss))(*args)) < 0.01
+    assert set(op_types(fn, *args)) == {(dtype, "float32")}
+    assert np.mean(got[1]["w"] == got[1]["w"].astype(dtype)) < 0.1
+
+
+def test_code_that_is_already_half():
+    def loss(p, y):
+        return integer(logits(p).astype(jnp.float32), y).mean()
+
+    params, labels = data()
+    half = jax.tree.map(lambda x: x.astype(jnp.bfloat16), params)
+    fn = swapped(jax.value_and_grad(loss))
+    assert_close(jax.jit(fn)(half, labels), jax.jit(jax.value_and_grad(loss))(half, labels), 0.03)
+    assert_fused(fn)
+
+
+@pytest.mark.parametrize("options", [{"keep_f32": "*w"}, {"block": "matmul"}])
+def test_the_user_can_keep_it_float32(options):
+    fn = amp(jax.grad(mean_loss), fuse=True, **options)
+    assert set(op_types(fn, *data())) == {("float32", "float32")}
+
+
+def test_cuda_gets_aligned_matmuls_and_no_gather():
+    fn = amp_jit(jax.value_and_grad(mean_loss), level="O2", fuse=True)
+    text = fn.trace(*data()).lower(lowering_platforms=("cuda",)).as_text()
+    assert "gather" not in text and "scatter" not in text
+    dots = [e for e in equations(fn, *data()) if e.primitive.name == "dot_general"]
+    assert dots and all(any(128 in v.aval.shape for v in e.invars) for e in dots)
+
+
+def sharded(args, x, w, kind=AxisType.Auto):
+    mesh = Mesh(np.array(jax.devices()), ("devices",), axis_types=(kind,))
+    specs = {"x": P(*x), "w": P(None, w), "b": P(w)}, P(*x)
+    return jax.device_put(args, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
+
+
+def flattened(p, y):
+    return integer(p["x"].reshape(-1, D) @ p["w"], y.ravel()).mean()
+
+
+@pytest.mark.skipif(jax.device_count() != 8, reason="needs eight devices")
+@pytest.mark.parametrize(
+    "loss, shape, x, w",
+    [
+        (mean_loss, (8, 7), ["devices"], None),
+        (mean_loss, (32, 2), ["devices"], None),
+        (flattened, (8, 7), ["devices"], None),
+        (mean_loss, (2, 32), [None, "devices"], None),
+        (mean_loss, (2, 7), [], "devices"),
+    ],
+    ids=["batch", "short_rows", "flattened", "sequence", "vocabulary"],
+)
+def test_sharding(loss, shape, x, w):
+    args, step = data(*shape, words=200), jax.value_and_grad(loss)
+    fn = swapped(step)
+    compiled = quickly(fn).lower(*sharded(args, x, w)).compile()
+    assert fn.count("cross_entropy_pullback") == 1
+    assert_close(compiled(*sharded(args, x, w)), quickly(step)(*args))
+    assert w or not any(op in compiled.as_text() for op in ("all-gather", "all-to-all", "collective-permute"))
+
+
+@pytest.mark.skipif(jax.device_count() != 8, reason="needs eight devices")
+@pytest.mark.parametrize("x, w", [(["devices"], None), ([], "devices")], ids=["batch", "vocabulary"])
+def test_explicit_sharding(x, w):
+    args, loss = data(8, words=40), SPELLINGS["z_loss"]
+    if w:
+        loss = of_logits(lambda z, y: optax.softmax_cross_entropy(z, jax.nn.one_hot(y, 40)).mean())
+    want = quickly(jax.value_and_grad(loss))(*args)
+    placed = sharded(args, x, w, AxisType.Explicit)
+    outside, inside = swapped(jax.value_and_grad(loss)), swapped(loss)
+    with jax.set_mesh(placed[1].sharding.mesh):
+        compiled = quickly(lambda *a: (outside(*a), jax.value_and_grad(inside)(*a))).lower(*placed).compile()
+    assert_close(compiled(*placed), (want, want))
+    assert outside.count("cross_entropy_pullback") == inside.count("cross_entropy") == 1
+    assert w or "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.skipif(jax.device_count() != 8, reason="needs eight devices")
+def test_shard_map():
+    mesh = Mesh(np.array(jax.devices()), ("devices",))
+    specs = {"x": P("devices"), "w": P(), "b": P()}
+
+    def mean(p, y):
+        return lax.pmean(SPELLINGS["ignored"](p, y), "devices")
+
+    def mapped(fn, out_specs):
+        return jax.shard_map(fn, mesh=mesh, in_specs=(specs, P("devices")), out_specs=out_specs)
+
+    args = data(8)
+    want = quickly(jax.value_and_grad(mapped(mean, P())))(*args)
+    for step in mapped(jax.value_and_grad(mean), (P(), specs)), jax.value_and_grad(mapped(mean, P())):
+        fn = swapped(step)
+        assert_close(quickly(fn)(*args), want)
+        assert_fused(fn)
+    assert_close(quickly(jax.value_and_grad(swapped(mapped(mean, P()))))(*args), want)
