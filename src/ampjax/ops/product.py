@@ -21,7 +21,7 @@ from ampjax.core.graph import Node
 from ampjax.core.primitives import PRODUCTS
 from ampjax.core.tracing import trace
 from ampjax.core.walker import bind, evaluate
-from ampjax.ops.cpu_dot import bind_fenced, contraction_last
+from ampjax.ops.cpu_dot import bind_fenced, contraction_last, is_pointwise, pointwise_convolution
 from ampjax.ops.scaling import lacks_range, scaled
 
 F32 = jnp.dtype("float32")
@@ -206,13 +206,17 @@ def _run(*args: Any, product: Product, jaxpr: Any) -> Any:
 
 
 def _run_on_cpu(*args: Any, product: Product, jaxpr: Any) -> Any:
-    if product.dtype != jnp.bfloat16 or product.is_float8 or product.primitive is not lax.dot_general_p:
+    if product.dtype != jnp.bfloat16 or product.is_float8 or product.primitive.name.startswith("ragged"):
         return _run(*args, product=product, jaxpr=jaxpr)
-    params = dict(product.params)
-    lhs, params["dimension_numbers"] = contraction_last(args[0], params["dimension_numbers"])
+    params, (lhs, rhs) = dict(product.params), args
+    if product.primitive is lax.dot_general_p:
+        lhs, params["dimension_numbers"] = contraction_last(lhs, params["dimension_numbers"])
+    elif is_pointwise(lhs, rhs, params):
+        lhs, rhs = (x.astype(product.dtype) for x in args)
+        return pointwise_convolution(lhs, rhs, params).astype(product.result_dtype)
     # The library only writes float32. Rounding after the fence lets XLA fuse that into the consumer.
     wide = dataclasses.replace(product, params=tuple(params.items()), round_result=False)
-    return _plain(wide, lhs, args[1]).astype(product.result_dtype)
+    return _plain(wide, lhs, rhs).astype(product.result_dtype)
 
 
 _product_p = Primitive("half_product")
