@@ -2,12 +2,15 @@
 
 from ampjax.core.graph import Graph
 from ampjax.transforms.context import Context
-from ampjax.transforms.patterns import engine
+from ampjax.transforms.patterns import engine, rectifiers
 from ampjax.transforms.patterns.attention import ATTENTION
+from ampjax.transforms.patterns.cross_entropy import CROSS_ENTROPY
+from ampjax.transforms.patterns.folding import FOLDING
 
-PATTERNS = (ATTENTION,)
+PATTERNS = (ATTENTION, CROSS_ENTROPY, FOLDING)
 
 
 def apply(graph: Graph, context: Context) -> None:
     """Swaps the regions of a float32 graph that a pattern proves for fused ops."""
     engine.run(PATTERNS, graph, context)
+    rectifiers.apply(graph, context.policy)

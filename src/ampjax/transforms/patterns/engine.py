@@ -21,7 +21,7 @@ def run(patterns: Sequence[Pattern], graph: Graph, context: Context) -> None:
     anchors = frozenset().union(*(pattern.anchors for pattern in patterns))
     if not any(n.name in anchors and context.policy.at(origin).fuses for n, origin in graph.walk()):
         return
-    program, edits = Program(graph), Edits()
+    program, edits = Program(graph, context.paths), Edits()
     differentiated = any(node.origin.backward for node in program.real)
     taken: set[Value] = set()
     replaced: set[int] = set()
@@ -66,13 +66,13 @@ def _check_allowed(program: Program, match: Match, region: Graph, policy: Policy
     nodes = [node for value in values for node in program.definitions(program.views[value].term)]
     if len({policy.at(node.origin) for node in nodes}) > 1:
         raise Declined("its equations are under different amp_scopes")
-    if policy.keep_f32 and len({_is_kept(policy, node.origin) for node in nodes}) > 1:
+    if policy.keep_f32 and len({is_kept(policy, node.origin) for node in nodes}) > 1:
         raise Declined("keep_f32 matches only part of it")
     if any(program.homes[value].loops < program.homes[match.output].loops for value in match.hidden):
         raise Declined("part of it is computed once, outside the loop that holds the rest")
 
 
-def _is_kept(policy: Policy, origin: Origin) -> bool:
+def is_kept(policy: Policy, origin: Origin) -> bool:
     globs = Globs(policy.keep_f32)
     return bool(
         globs.match("/".join(user_scopes(origin))) or (globs.names_lines and globs.match(origin.line))

@@ -41,6 +41,8 @@ class Match:
     op: Callable[[Any], FusedOp] | None = None
     # Or plain JAX, spliced in as ordinary nodes. A backward pass that reads `hidden` then blocks the swap.
     rewrite: Callable[..., Any] | None = None
+    # A value that is computed in every scope that `output` is. The new nodes take its line and name scopes.
+    written_at: Value | None = None
 
     # More results, in the scope of `output`, through which no proved backward pass flows: predictions,
     # metrics. They are the first residuals of `op`, which must give those that are floats a derivative.

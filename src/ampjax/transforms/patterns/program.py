@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -51,7 +51,7 @@ class Scope:
 class Program:
     """Flat copies of a graph's nodes, with origins seen from the top. Patterns only read it."""
 
-    def __init__(self, graph: Graph):
+    def __init__(self, graph: Graph, paths: Mapping[Value, str]):
         self.terms = Terms()
         self.views: dict[Value, View] = {}
         self.scopes: list[Scope] = []
@@ -61,7 +61,9 @@ class Program:
         self._inside: dict[Value, Value] = {}
         self.nodes: list[Node] = []  # Dead ones too: a gradient may leave only part of a region live.
         top = Scope(graph)
-        outputs = self._add_scope(top, [self._fresh(v, top) for v in graph.inputs])
+        inputs = {v: self._fresh(v, top) for v in graph.inputs}
+        self.paths = {flat: paths[v] for v, flat in inputs.items() if v in paths}  # Of the weights.
+        outputs = self._add_scope(top, list(inputs.values()))
         self._keep(outputs, None)
         live = Graph([], self.nodes, [])
         live.prune()

@@ -75,6 +75,9 @@ class Swap:
         view = program.views[match.output]
         for nodes in self._by_scope(program.definitions(view.term)).values():
             place = self._place(nodes)
+            if match.written_at:
+                named = self._by_scope(program.definitions(program.views[match.written_at].term))
+                place = place._replace(origin=self._place(named[place.scope]).origin)
             self._replace(nodes, self._forward(place), view, place)
         if proved and not self._forwards:  # The gradient needs the intermediates, but not the output.
             assert match.output.node
@@ -163,11 +166,18 @@ class Swap:
             # remat dropped the region's last steps, since only its intermediates were needed.
             self._forward(place._replace(origin=self._place(recomputed).origin))
         for source, node in reversed(sorted(self._forwards, key=lambda f: f[0].scope is place.scope)):  # noqa: C413
-            ends = source.position - 0.5, source.scope, place.scope, place.position
-            saved = [routing.route(value, *ends) for value in node.outputs]
+            saved = [self._carry(value, source, place) for value in node.outputs]
             if all(saved):
                 return node, list(filter(None, saved))
         raise Declined("its residuals cannot reach its backward pass")
+
+    def _carry(self, value: Value, source: Place, place: Place) -> Value | None:
+        ends = source.position - 0.5, source.scope, place.scope, place.position
+        if (routed := routing.route(value, *ends)) or value.shape:
+            return routed
+        # Shards leave a shard_map joined along an axis, so a scalar needs one.
+        routed = routing.route(self._splice(lambda x: x[None], [value], source), *ends)
+        return routed and self._splice(lambda x: x[0], [routed], place)
 
     def _fetch(self, flat: Value, place: Place, view: View | None = None, like: Value | None = None) -> Value:
         """A real value at `place` that equals `flat`, or that is `view` of it with the type of `like`."""
