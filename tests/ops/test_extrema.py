@@ -50,6 +50,15 @@ def test_rectifiers_before_a_mean(name, level):
     assert rel_error(amp_jit(fn, level=level)(*args), jax.jit(fn)(*args)) < 2e-2
 
 
+def test_rectifiers_in_a_custom_rule():
+    draws, fn = Draws(), PROGRAMS["maximum"]
+    args = draws.normal(8, 8, 8, 64), draws.normal(2, 2, 64, 64) / 16, draws.normal(64)
+    ruled = jax.custom_vjp(fn)
+    ruled.defvjp(lambda *args: (fn(*args), args), lambda args, cotangent: args)
+    got = jax.jit(lambda *args: jax.vjp(amp(ruled, level="O2"), *args)[0])(*args)
+    assert rel_error(got, jax.jit(fn)(*args)) < 2e-2
+
+
 @pytest.mark.parametrize(
     ("ours", "plain"),
     [

@@ -83,6 +83,7 @@ class Node:
     # Custom derivative rules are traced only if they are used, so their rewrite has to wait too.
     # It is given the rule's graph and its kind: "jvp", "fwd" or "bwd".
     rewrite_rule: Callable[[Graph, str], None] | None = None
+    prepare_rule: Callable[[Graph], None] = lambda graph: None  # Runs first, if there is a `rewrite_rule`.
 
     @classmethod
     def of(

@@ -9,7 +9,9 @@ import jax
 import numpy as np
 
 from ampjax.core import compat
+from ampjax.core.calls import CUSTOM_DERIVATIVES
 from ampjax.core.graph import Graph, Macro, Node, Value
+from ampjax.core.origin import Origin
 from ampjax.core.primitives import names
 from ampjax.ops.extrema import EXTREMA, relu
 from ampjax.policy import Level, Policy
@@ -32,16 +34,23 @@ class _Relu(Macro):
 _RELU = _Relu("max", lambda x, zero: [relu(x)])
 
 
-def apply(graph: Graph, policy: Policy) -> None:
-    for node, origin in graph.walk():
+def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
+    for node, origin in graph.walk(outer):
         if node.name in ("max", "min") and policy.at(origin).level != Level.O0:
             node.primitive = EXTREMA.get(node.primitive, node.primitive)
-        elif _is_relu(node) and not origin.differentiated and _ends_a_convolution(node.inputs[0]):
-            if not policy.at(origin).fuses:
-                continue
+        elif node.name not in CUSTOM_DERIVATIVES:
+            continue
+        elif _is_epilogue(node, origin) and policy.at(origin).fuses:
             zero = np.float32(0)
             node.inputs.append(Value(jax.typeof(zero), const=zero))
             node.primitive, node.params, node.bodies = _RELU, {}, []
+        else:
+            node.prepare_rule = functools.partial(apply, policy=policy, outer=origin)
+
+
+def _is_epilogue(call: Node, origin: Origin) -> bool:
+    """A backward pass reads the relu's operand too, so there the convolution cannot absorb it."""
+    return _is_relu(call) and not origin.differentiated and _ends_a_convolution(call.inputs[0])
 
 
 def _is_relu(node: Node) -> bool:
