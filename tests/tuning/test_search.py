@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from ampjax.tuning import cache, compile_run, fastest, sample_like, search, time_runs, timer
+from ampjax.tuning import cache, compile_run, fastest, progress, sample_like, search, time_runs, timer
 
 
 @pytest.fixture
@@ -29,7 +29,7 @@ def clock(monkeypatch):
 
     clock = Clock()
     monkeypatch.setattr(timer, "time", clock)
-    monkeypatch.setattr(search, "time", clock)
+    monkeypatch.setattr(progress, "time", clock)
     return clock
 
 

@@ -19,6 +19,7 @@ from ampjax.report.probes import Run, error
 from ampjax.report.render import Bars, Rendered, Table, short
 from ampjax.report.residuals import with_backward_pass
 from ampjax.transforms import patterns, precision
+from ampjax.tuning.progress import Progress
 
 _GRADIENTS = "gradients"
 _TOLERANCES = {"bfloat16": 2e-2, "float16": 5e-3}
@@ -46,18 +47,15 @@ def check(fn: Any, /, *args: Any, tolerance: float | None = None, **kwargs: Any)
     >>> report.findings[0].kind, report.options
     ('overflow', {'keep_f32': ['w_down']})
     """
-    from rich.console import Console
-
     recipe, given = recipe_of(fn, args, "check")
     if tolerance is not None and not tolerance > 0:
         raise ValueError(f"tolerance= is a relative error and must be positive, but got {tolerance!r}.")
     captured = capture(recipe, given, kwargs)
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in captured.arrays):
         raise TypeError("check needs real arrays, outside any jit. explain takes shapes alone.")
-    with Console(stderr=True).status("check: running float32") as status:
-        checker = _Checker(_including_gradients(captured), tolerance, status)
-        report = checker.report(getattr(fn, "__name__", type(recipe.fn).__name__))
-        fix = None if report.ok else checker.search()
+    checker = _Checker(_including_gradients(captured), tolerance)
+    report = checker.report(getattr(fn, "__name__", type(recipe.fn).__name__))
+    fix = None if report.ok else checker.search()
     if fix is None:
         return report
     keep_f32 = (*recipe.policy.keep_f32, *fix)
@@ -80,8 +78,8 @@ def _including_gradients(captured: Captured) -> Captured:
 
 
 class _Checker:
-    def __init__(self, captured: Captured, tolerance: float | None, status: Any):
-        self._captured, self._status, self._trials = captured, status, 0
+    def __init__(self, captured: Captured, tolerance: float | None):
+        self._captured, self._progress, self._trials = captured, Progress("checking"), 0
         self._tolerance = tolerance or _TOLERANCES[captured.policy.dtype.name]
         self._graph, self._context = graph, context = captured.fresh()
         patterns.apply(graph, context)
@@ -99,7 +97,7 @@ class _Checker:
         self._candidates = remedy.candidates(plan, context.paths)
 
     def report(self, name: str) -> CheckReport:
-        self._status.update("check: running mixed precision")
+        self._progress("running mixed precision")
         blame, outputs = Blame(self._plan.program), list(self._graph.outputs)
         precision.apply(self._plan, self._context)
         got = Run(self._graph, self._captured.arrays, watch=True)
@@ -124,7 +122,7 @@ class _Checker:
 
     def trial(self, keep_f32: Sequence[str]) -> dict[str, float]:
         self._trials += 1
-        self._status.update(f"check: looking for a fix, trial {self._trials}")
+        self._progress(f"looking for a fix, trial {self._trials}")
         graph, context = self._captured.fresh(keep_f32=(*self._captured.policy.keep_f32, *keep_f32))
         patterns.apply(graph, context)
         precision.apply(precision.Plan(graph, context), context)

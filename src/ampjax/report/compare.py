@@ -17,6 +17,7 @@ from ampjax.report.capture import Captured, capture, recipe_of
 from ampjax.report.render import Bars, Rendered, Table
 from ampjax.transforms import pipeline
 from ampjax.tuning import sample_like, time_runs
+from ampjax.tuning.progress import Progress
 
 _BASELINE = "jax.jit"
 
@@ -31,8 +32,6 @@ def compare(fn: Any, /, *args: Any, **kwargs: Any) -> Timings:
     >>> list(compare(lambda x, w: x @ w, x, x).seconds)
     ['jax.jit', 'O1', 'O2', 'O3']
     """
-    from rich.console import Console
-
     recipe, given = (
         recipe_of(fn, args, "compare") if hasattr(fn, "recipe") else (Recipe(fn, Policy(), {}), args)
     )
@@ -41,15 +40,15 @@ def compare(fn: Any, /, *args: Any, **kwargs: Any) -> Timings:
     arrays = [jax.new_ref(x[...]) if isinstance(x, jax.Ref) else jax.device_put(x) for x in arrays]
     options = (recipe.jit_options or {}).get("compiler_options")
     runs, memory = {}, {}
-    with Console(stderr=True).status("compare") as status:
-        for level in None, Level.O1, Level.O2, Level.O3:
-            name = str(level or _BASELINE)
-            status.update(f"compare: compiling {name}")
-            compiled = jax.jit(functools.partial(_run, captured, level)).lower(*arrays).compile(options)
-            runs[name] = functools.partial(compiled, *arrays)
-            memory[name] = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
-        status.update("compare: timing")
-        seconds = {name: statistics.median(times) for name, times in time_runs(runs, budget=1.0).items()}
+    progress = Progress("comparing")
+    for level in None, Level.O1, Level.O2, Level.O3:
+        name = str(level or _BASELINE)
+        progress(f"compiling {name}")
+        compiled = jax.jit(functools.partial(_run, captured, level)).lower(*arrays).compile(options)
+        runs[name] = functools.partial(compiled, *arrays)
+        memory[name] = getattr(compiled.memory_analysis(), "temp_size_in_bytes", 0)
+    progress("timing")
+    seconds = {name: statistics.median(times) for name, times in time_runs(runs, budget=1.0).items()}
     return Timings(jax.devices()[0].device_kind, seconds, memory)
 
 

@@ -79,7 +79,8 @@ class Rendered:
         from rich.console import Console
 
         out = io.StringIO()
-        Console(file=out, width=shutil.get_terminal_size((120, 0)).columns, force_jupyter=False).print(self)
+        width = shutil.get_terminal_size((120, 0)).columns
+        Console(file=out, width=width, force_jupyter=False, color_system=None).print(self)
         return "\n".join(line.rstrip() for line in out.getvalue().rstrip().splitlines())
 
     def _repr_html_(self) -> str:

@@ -56,7 +56,10 @@ def saved_bytes(graph: Graph) -> int:
         if node is None or node in later or not node.origin.differentiated or value.dtype is None:
             continue
         readers = [user for user in users[value] if user in later and not is_cheap(user)]
-        if not is_cheap(node) or value.size < node.inputs[0].size:
+        if node.name == "after":
+            pending += [] if node.inputs[0] in seen else node.inputs[:1]
+            seen.add(node.inputs[0])
+        elif not is_cheap(node) or value.size < node.inputs[0].size:
             total += value.size * value.dtype.itemsize
         elif readers:
             narrowed = all(user.name == "half_product" for user in readers)

@@ -11,7 +11,7 @@ from ampjax.core.graph import Graph
 from ampjax.core.walker import evaluate
 from ampjax.layout import choice as layout
 from ampjax.policy import DECIDED
-from ampjax.transforms import groups, patterns, precision, recompute
+from ampjax.transforms import groups, late_residuals, patterns, precision, recompute
 from ampjax.transforms.context import Context
 
 Run = Callable[[Graph, Context, Sequence[Any]], Sequence[Any]]
@@ -45,4 +45,5 @@ def rewrite(graph: Graph, context: Context) -> None:
 def _finish(plan: precision.Plan, context: Context) -> None:
     precision.apply(plan, context)
     groups.apply(plan.program.graph, context)
+    late_residuals.apply(plan.program.graph, context.policy)
     recompute.apply(plan.program.graph, context.policy)

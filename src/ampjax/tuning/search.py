@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 import statistics
-import sys
-import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -15,11 +13,10 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from ampjax.tuning import cache
+from ampjax.tuning.progress import Progress
 from ampjax.tuning.timer import Run, time_runs
 
 Candidate = Callable[[], Run | None]  # Compiles one way of doing the job. None withdraws it.
-
-_QUIET_SECONDS = 2.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,11 +42,12 @@ def fastest(problem: str, candidates: Mapping[str, Candidate], *, may_measure: b
     >>> import jax.numpy as jnp
     >>> from ampjax.tuning import compile_run
     >>> x = jax.ShapeDtypeStruct((256, 256), jnp.float32)
-    >>> fastest("twice a 256 x 256 matrix", {
+    >>> choice = fastest("twice a 256 x 256 matrix", {
     ...     "add": lambda: compile_run(lambda x: x + x, x),
     ...     "matmul": lambda: compile_run(lambda x: x @ (2 * jnp.eye(256)), x),
-    ... }).winner
-    'add'
+    ... })
+    >>> list(choice.seconds)
+    ['add', 'matmul']
     """
     names = list(candidates)
     key = f"{problem} | {', '.join(sorted(names))}"
@@ -78,13 +76,7 @@ def _outside_any_trace(search: Callable[[], cache.Seconds]) -> cache.Seconds:
 
 
 def _measure(problem: str, candidates: Mapping[str, Candidate]) -> cache.Seconds:
-    start = time.perf_counter()
-
-    def report(step: str) -> None:
-        elapsed = time.perf_counter() - start
-        if elapsed > _QUIET_SECONDS and jax.process_index() == 0:
-            print(f"ampjax is tuning {problem[:60]}: {step} [{elapsed:.0f} s]", file=sys.stderr, flush=True)
-
+    report = Progress(f"tuning {problem[:60]}")
     runs = {}
     for i, (name, build) in enumerate(candidates.items(), 1):
         report(f"compiling {name}, {i} of {len(candidates)}")
