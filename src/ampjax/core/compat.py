@@ -4,6 +4,11 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import jax
+
+# As `jax.jit`'s `inline`, this leaves no call in a jaxpr. From 0.11, True inlines only on lowering.
+INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
 
 def split_consts(jaxpr: Any) -> tuple[Any, list[Any]]:
     """The open jaxpr and its constants. Before 0.11, only a `ClosedJaxpr` holds constants."""
