@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ampjax.ops.cpu_dot import bind_fenced, contraction_last
@@ -52,39 +53,62 @@ class Vocabulary:
 
 
 class _Split(NamedTuple):
-    """Cuts one token axis into chunks. Each takes a part of every group, so that if devices
-    hold whole groups, no token moves between them."""
+    """Cuts one token axis into chunks.
+
+    Each takes `rows` from every group, so that if devices hold whole groups, no token moves between them.
+    The last is moved back to fit, and so repeats some tokens, to which it gives no cotangent.
+    """
 
     axis: int
     groups: int
     length: int  # Of a group.
-    chunks: int
+    rows: int
 
     @classmethod
     def of(cls, tokens: Sequence[int], words: int) -> _Split:
         groups = [math.gcd(size, jax.device_count()) for size in tokens]
         axis = max(range(len(tokens)), key=lambda i: tokens[i] // groups[i])
         length = tokens[axis] // groups[axis]
-        rows = math.ceil(length / chunk_count(math.prod(tokens), words))
-        return cls(axis, groups[axis], length, math.ceil(length / rows))
+        return cls(axis, groups[axis], length, math.ceil(length / chunk_count(math.prod(tokens), words)))
 
-    def cut(self, x: jax.Array, mode: str) -> jax.Array:
-        before, after = x.shape[: self.axis], x.shape[self.axis + 1 :]
-        x = _padded(x.reshape(*before, self.groups, self.length, *after), self.axis + 1, self.chunks, mode)
-        x = jnp.moveaxis(x.reshape(*before, self.groups, self.chunks, -1, *after), self.axis + 1, 0)
-        return x.reshape(self.chunks, *before, -1, *after)
+    @property
+    def starts(self) -> np.ndarray:
+        return np.minimum(np.arange(0, self.length, self.rows), self.length - self.rows).astype(np.int32)
 
-    def join(self, x: jax.Array) -> jax.Array:
-        before, after = x.shape[1 : self.axis + 1], x.shape[self.axis + 2 :]
-        x = jnp.moveaxis(x.reshape(self.chunks, *before, self.groups, -1, *after), 0, self.axis + 1)
-        x = lax.slice_in_dim(x.reshape(*before, self.groups, -1, *after), 0, self.length, axis=self.axis + 1)
-        return x.reshape(*before, -1, *after)
+    @property
+    def _repeated(self) -> tuple[int, int]:
+        """Where the repeats are, once the chunks are joined."""
+        first = (len(self.starts) - 1) * self.rows
+        return first, first + -self.length % self.rows
+
+    def take(self, x: jax.Array, start: jax.Array) -> jax.Array:
+        x = lax.dynamic_slice_in_dim(self._grouped(x, -1), start, self.rows, self.axis + 1)
+        return lax.collapse(x, self.axis, self.axis + 2)
+
+    def cut(self, cotangent: jax.Array) -> jax.Array:
+        """Stacks the chunks of a cotangent."""
+        x, axis, (first, end) = self._grouped(cotangent, -1), self.axis + 1, self._repeated
+        before, after = jnp.split(x, [first], axis)
+        x = jnp.concatenate(
+            [before, jnp.zeros_like(lax.slice_in_dim(x, 0, end - first, axis=axis)), after], axis
+        )
+        x = self._grouped(lax.collapse(x, self.axis, axis + 1), -1, self.rows)
+        return lax.collapse(jnp.moveaxis(x, axis, 0), axis, axis + 2)
+
+    def join(self, stacked: jax.Array) -> jax.Array:
+        axis = self.axis + 1
+        x = jnp.moveaxis(jax.vmap(lambda x: self._grouped(x, -1))(stacked), 0, axis)
+        before, _, after = jnp.split(lax.collapse(x, axis, axis + 2), self._repeated, axis)
+        return lax.collapse(jnp.concatenate([before, after], axis), self.axis, axis + 1)
+
+    def _grouped(self, x: jax.Array, *sizes: int) -> jax.Array:
+        return x.reshape(*x.shape[: self.axis], self.groups, *sizes, *x.shape[self.axis + 1 :])
 
 
-def _padded(x: jax.Array, axis: int, multiple: int, mode: str = "edge") -> jax.Array:
-    """Padding that repeats real data is as finite as that is, so a zero cotangent cancels it."""
-    widths = [(0, -size % multiple * (i == axis % x.ndim)) for i, size in enumerate(x.shape)]
-    return jnp.pad(x, widths, mode) if widths[axis][1] else x
+def _aligned(x: jax.Array) -> jax.Array:
+    """Pads with copies of the last word. They are as finite as it is, so a zero cotangent cancels them."""
+    missing = -x.shape[-1] % _ALIGNMENT if x.shape[-1] > 1 else 0
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)], "edge") if missing else x
 
 
 def is_float(x: Any) -> bool:
@@ -111,9 +135,8 @@ def sweep(
     x, w, *others = arrays
     vocabulary = Vocabulary(w.shape[1])
     split = _Split.of(x.shape[:-1], vocabulary.size)
-    padded = [x.astype(dtype), _padded(w.astype(dtype), -1, _ALIGNMENT)]
-    padded += [_padded(a, -1, _ALIGNMENT) if a.shape[-1] > 1 else a for a in others]
-    chunked = [0, *(i for i, a in enumerate(others, 2) if a.shape[split.axis] > 1)]
+    chunked = {0: x.astype(dtype)} | {i: a for i, a in enumerate(others, 2) if a.shape[split.axis] > 1}
+    shared = {i: _aligned(a) for i, a in enumerate([w.astype(dtype), *others], 1) if i not in chunked}
     moving = [i for i, a in enumerate(arrays) if cotangents and is_float(a)]
     tokens = tuple(range(x.ndim - 1))
 
@@ -123,8 +146,10 @@ def sweep(
         return bind_fenced(lax.dot_general_p, lhs, rhs, dimension_numbers=numbers, **options)
 
     def step(totals: dict[int, jax.Array], chunk: Any) -> Any:
-        own, seeds = chunk
-        x, w, *others = (own.get(i, a) for i, a in enumerate(padded))
+        start, seeds = chunk
+        own = {i: split.take(a, start) for i, a in chunked.items()}
+        x, w = own[0], shared[1]
+        others = [shared[i] if i in shared else _aligned(own[i]) for i in range(2, len(arrays))]
 
         def run(logits: jax.Array, floats: dict[int, jax.Array]) -> Any:
             results = rows(vocabulary, logits, *(floats.get(i, a) for i, a in enumerate(others, 2)))
@@ -141,11 +166,8 @@ def sweep(
         totals = {i: total + gradients.pop(i) for i, total in totals.items()}
         return totals, (results, gradients)
 
-    zeros = {i: jnp.zeros_like(padded[i], arrays[i].dtype) for i in moving if i not in chunked}
-    own = {i: split.cut(padded[i], "edge") for i in chunked}
-    totals, stacked = lax.scan(
-        step, zeros, (own, {i: split.cut(c, "constant") for i, c in cotangents.items()})
-    )
+    zeros = {i: jnp.zeros_like(shared[i], arrays[i].dtype) for i in moving if i in shared}
+    totals, stacked = lax.scan(step, zeros, (split.starts, jax.tree.map(split.cut, cotangents)))
     results, gradients = jax.tree.map(split.join, stacked)
     gradients = (gradients | totals).items()
     return results, {i: g[..., : arrays[i].shape[-1]].astype(arrays[i].dtype) for i, g in gradients}

@@ -85,6 +85,7 @@ OF_LOGITS = {
     "smoothing_by_mean": lambda z, y: (0.9 * gathered(z, y) - 0.1 * jax.nn.log_softmax(z).mean(-1)).mean(),
     "z_loss": with_z_loss,
     "z_loss_beside_log_softmax": lambda z, y: (gathered(z, y) + jax.nn.logsumexp(z, -1) ** 2).mean(),
+    "one_sum": lambda z, y: -jnp.sum(jax.nn.log_softmax(z) * jax.nn.one_hot(y, V)) / y.size,
     "by_hand": by_hand,
     "shifted": lambda z, y: integer(z[:, :-1], y[:, 1:]).mean(),
     "trimmed_words": lambda z, y: integer(z[..., :30], y % 30).mean(),
@@ -141,6 +142,16 @@ def test_labels_out_of_range(loss):
     check_both_positions(lambda p, y: loss(logits(p), y).sum(), params, labels)
 
 
+def test_float64():
+    params, labels = data()
+    with jax.enable_x64():
+        args = jax.tree.map(np.float64, params), labels.astype(np.int64)
+        step = jax.value_and_grad(SPELLINGS["z_loss"])
+        fn = swapped(step)
+        assert_close(quickly(fn)(*args), quickly(step)(*args), 1e-12)
+    assert_fused(fn)
+
+
 def test_narrow_labels():
     params, labels = data(words=300)
     check_both_positions(mean_loss, params, labels.astype(np.uint8))
@@ -195,6 +206,17 @@ def test_accuracy_from_logits_that_leave_the_gradient():
     fn = swapped(step)
     assert_close(quickly(fn)(*data()), quickly(step)(*data()))
     assert_fused(fn)
+
+
+def test_two_heads_that_choose_each_others_tokens():
+    def loss(p, y):
+        first, second = logits(p), p["x"] @ p["w"][::-1]
+        for_second, for_first = (jnp.cumsum(z.argmax(-1), 1) % 2 for z in (first, second))
+        return (integer(first, y) * for_first).mean() + (integer(second, y) * for_second).mean()
+
+    fn = swapped(jax.grad(loss))
+    assert_close(quickly(fn)(*data()), quickly(jax.grad(loss))(*data()))
+    assert fn.count("cross_entropy") == 1  # Each op would wait for the other.
 
 
 def microbatches(loss):
@@ -272,6 +294,23 @@ def test_auto_leaves_small_logits_and_says_why():
     assert decision.choice == "as written" and "14 x 37 logits is too small" in decision.reason
 
 
+@pytest.mark.parametrize("inside, soft", [(False, False), (True, True)])
+def test_a_large_vocabulary_needs_a_fraction_of_the_memory(monkeypatch, inside, soft):
+    monkeypatch.undo()
+    shapes = {"x": (8, 512, 256), "w": (256, 20_000), "b": (20_000,)}
+    params = {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+    args, loss = (params, jax.ShapeDtypeStruct((8, 512), jnp.int32)), mean_loss
+    if soft:  # Targets as large as the logits must not be copied, or given a gradient.
+        args = params, jax.ShapeDtypeStruct((8, 512, 20_000), jnp.float32)
+        loss = of_logits(lambda z, targets: optax.softmax_cross_entropy(z, targets).mean())
+
+    def temporary(fn):
+        return jax.jit(fn).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+    step = jax.grad(amp(loss)) if inside else amp(jax.grad(loss))
+    assert temporary(step) < 0.35 * temporary(jax.grad(loss))
+
+
 def test_no_matmul_is_repeated_or_run_in_vain():
     params, labels = data()
     fused = functools.partial(amp, level="O0", fuse=True)
@@ -328,6 +367,11 @@ def sharded(args, x, w, kind=AxisType.Auto):
     return jax.device_put(args, jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs))
 
 
+def constrained(p, y):
+    sharding = NamedSharding(Mesh(np.array(jax.devices()), ("devices",)), P(None, None, "devices"))
+    return integer(lax.with_sharding_constraint(logits(p), sharding), y).mean()
+
+
 def flattened(p, y):
     return integer(p["x"].reshape(-1, D) @ p["w"], y.ravel()).mean()
 
@@ -341,8 +385,9 @@ def flattened(p, y):
         (flattened, (8, 7), ["devices"], None),
         (mean_loss, (2, 32), [None, "devices"], None),
         (mean_loss, (2, 7), [], "devices"),
+        (constrained, (2, 7), [], "devices"),
     ],
-    ids=["batch", "short_rows", "flattened", "sequence", "vocabulary"],
+    ids=["batch", "short_rows", "flattened", "sequence", "vocabulary", "constraint"],
 )
 def test_sharding(loss, shape, x, w):
     args, step = data(*shape, words=200), jax.value_and_grad(loss)

@@ -7,6 +7,7 @@ the sums, which are linear in what those give. Taking in the sums lets the op fo
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import heapq
 import math
 from collections.abc import Iterable, Iterator
@@ -15,11 +16,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ampjax.core import tracing
 from ampjax.core.graph import Node, Value
 from ampjax.core.primitives import names
 from ampjax.ops.cross_entropy import fused_head
 from ampjax.policy import Policy
-from ampjax.transforms.patterns import proof
+from ampjax.transforms.patterns import proof, routing
 from ampjax.transforms.patterns.axes import NoMatch
 from ampjax.transforms.patterns.match import Declined, Match, Pattern
 from ampjax.transforms.patterns.program import Program
@@ -72,9 +74,10 @@ class _Search:
         except NoMatch:
             if node.name == "dot_general" and any(map(self.rows.has_words, node.inputs)):
                 raise  # A hidden layer or attention, of which no report should speak as a loss.
-            if not self._is_linear(node):
+            rest = self._after_summing_words(node)
+            if not rest and not self._is_linear(node):
                 return False
-            self._sums[node.output] = node
+            self._sums[node.output] = rest or node
         self._found.append(node.output)
         if (
             is_float(node.output)
@@ -83,6 +86,26 @@ class _Search:
         ):
             self._moving.add(node.output)
         return True
+
+    def _after_summing_words(self, node: Node) -> Node | None:
+        """Of a sum over both words and tokens: the sum over tokens, once the other has been read as a row."""
+        x = node.inputs[0]
+        axis = self.rows.word_axis(x)
+        if (
+            node.name != "reduce_sum"
+            or x not in self._moving
+            or axis is None
+            or axis not in node.params["axes"]
+        ):
+            return None
+        rest = tuple(other - (other > axis) for other in node.params["axes"] if other != axis)
+        nodes: list[Node] = []
+        with routing.tracing_at(node.origin, [x]):
+            tracing.splice(
+                lambda x: lax.reduce_sum(lax.reduce_sum(x, (axis,)), rest), [x], node.origin, nodes
+            )
+        self.rows.read(nodes[0])
+        return dataclasses.replace(nodes[1], outputs=node.outputs)
 
     def _is_linear(self, node: Node) -> bool:
         own = [x for x in node.inputs if self._has(x)]

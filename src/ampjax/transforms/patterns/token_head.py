@@ -42,6 +42,10 @@ class Stages:
         counted = {step.over for step in self._steps if step.over}
         if counted != {rows.words} or rows.words.parts or any(label.parts for label in rows.cuts):
             raise Declined("its logits are read both whole and in part")
+        chunk = tuple((label,) for label in (*self._tokens, rows.words))
+        for layout in (step.layout for step in self._steps if step.layout):
+            if axes.signature(tuple(tuple(map(rows.after_cuts, labels)) for labels in layout)) != chunk:
+                raise Declined("its logits have a sharding constraint that does not fit a chunk of them")
         (_, x_layout), (_, w_layout) = rows.operands
         self._arrangements = [
             (0, self._arrangement(x_layout, [*self._tokens, *rows.depth])),

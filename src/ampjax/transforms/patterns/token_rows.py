@@ -37,6 +37,7 @@ class Step:
     operands: Sequence[Step] = ()
     leaf: tuple[Value, Layout] | None = None
     over: Label | None = None  # The words that it reduces or counts.
+    layout: Layout | None = None  # The axes that a chunk must have, for one that names them.
 
 
 class Rows:
@@ -63,7 +64,8 @@ class Rows:
         self.steps: list[Step] = []  # In running order.
         self.trusted: set[Node] = set()
         self._sides: dict[Any, Step] = {}
-        self.known = {dot.output: (self._step("logits", lambda _, logits: logits), logits)}
+        first = self._step("logits", lambda _, logits: logits.astype(wide(dot.output.dtype)))
+        self.known = {dot.output: (first, logits)}
 
     @property
     def words(self) -> Label:
@@ -75,6 +77,10 @@ class Rows:
     def has_words(self, value: Value) -> bool:
         return value in self.known and self._spans_words(self.known[value][1])
 
+    def word_axis(self, value: Value) -> int | None:
+        layout = self.known[value][1] if value in self.known else ()
+        return next((axis for axis, labels in enumerate(layout) if self._is_words(labels)), None)
+
     def read(self, node: Node) -> None:
         if len(node.outputs) != 1 or node.effectful or not node.output.size:
             raise NoMatch
@@ -83,6 +89,10 @@ class Rows:
             self.known[node.output] = self._get(inside)
         elif node.name in ELEMENTWISE:
             self.known[node.output] = self._elementwise(node)
+        elif node.name == "sharding_constraint" and self.has_words(node.inputs[0]):
+            step, layout = self.known[node.inputs[0]]
+            constrained = self._step(node.name, functools.partial(_map, node), [step], layout=layout)
+            self.known[node.output] = constrained, layout
         elif node.name == "gather":
             self.known[node.output] = self._gather(node)
         elif node.name == "slice":
