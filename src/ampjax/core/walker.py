@@ -21,9 +21,9 @@ def evaluate(graph: Graph, args: Sequence[Any], step: Step | None = None) -> lis
     """Runs `graph`. `step(node, operands)` stands in for `bind`, to watch or to replace nodes."""
     step = step or bind
     env: dict[Value, Any] = dict(zip(graph.inputs, args, strict=True))
-    last_reader = {value: node for node in graph.nodes for value in node.inputs}
+    last_use = {value: node for node in graph.nodes for value in (*node.inputs, *node.outputs)}
     for value in graph.outputs:
-        last_reader.pop(value, None)
+        last_use.pop(value, None)
     outer = source_info_util.current_name_stack()
     for node in graph.nodes:
         origin = node.origin
@@ -31,8 +31,8 @@ def evaluate(graph: Graph, args: Sequence[Any], step: Step | None = None) -> lis
         where = source_info_util.user_context(origin.traceback, name_stack=outer + origin.name_stack)
         with where, origin.context.manager:
             env.update(zip(node.outputs, step(node, operands), strict=True))
-        for value in node.inputs:  # Outside jit these are real buffers.
-            if last_reader.get(value) is node:
+        for value in (*node.inputs, *node.outputs):  # Outside jit these are real buffers.
+            if last_use.get(value) is node:
                 env.pop(value, None)
     return [env[v] if v.const is None else v.const for v in graph.outputs]
 

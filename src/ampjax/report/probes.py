@@ -75,7 +75,17 @@ class Run:
         own = [jax.new_ref(x[...]) if isinstance(x, jax.Ref) else x for x in arrays]
         with jax.debug_nans(False), jax.debug_infs(False):
             self._record(graph.inputs, own)
-            self.outputs = [probe(x, _OUTPUT_SAMPLE) for x in evaluate(graph, own, self._step)]
+            # Outputs are dropped once probed, like any other value: gradients are as large as the model.
+            self._results: dict[Value, Probe | None] = dict.fromkeys(graph.outputs)
+            given = [v for v in graph.outputs if v.node is None]
+            passed = evaluate(Graph(graph.inputs, graph.nodes, given), own, self._step)
+            self._record_results(given, passed)
+        self.outputs: list[Any] = [self._results[v] for v in graph.outputs]
+
+    def _record_results(self, values: Sequence[Value], arrays: Sequence[Any]) -> None:
+        for value, array in zip(values, arrays, strict=True):
+            if value in self._results:
+                self._results[value] = probe(array, _OUTPUT_SAMPLE)
 
     def _record(self, values: Sequence[Value], arrays: Sequence[Any]) -> None:
         for value, array in zip(values, arrays, strict=True):
@@ -87,6 +97,7 @@ class Run:
             results = bind(node, args)
         else:
             results = _CALLS.get(node.name, Run._call)(self, node, args)
+        self._record_results(node.outputs, results)
         self._visits[node] += 1
         visit = self._visits[node]
         if visit <= 8 or visit.bit_count() == 1:  # In a long loop, ever more rarely.
