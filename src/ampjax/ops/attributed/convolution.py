@@ -135,7 +135,7 @@ def _convolve(attributes: Attributes, geometry: Geometry, x: Array, w: Array) ->
         x = operations.activation("relu")(x)
     if x.dtype == jnp.uint8:  # Zeros are padded in first, so that the offset is the same everywhere.
         edges = [(*pads, d - 1) for pads, d in zip(geometry.padding, geometry.input_dilation, strict=True)]
-        config = [dict(zip("HW", edges, strict=True)).get(axis, (0, 0, 0)) for axis in layout]
+        config: Any = [dict(zip("HW", edges, strict=True)).get(axis, (0, 0, 0)) for axis in layout]
         x = lax.pad(x, jnp.zeros((), x.dtype), config)
         geometry = geometry._replace(padding="VALID", input_dilation=(1, 1)).explicit(
             _pixels(attributes, x), w

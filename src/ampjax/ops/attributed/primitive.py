@@ -38,14 +38,16 @@ def apply(body: Callable[..., Any], attributes: Attributes, options: tuple[Any, 
     # Blocking a call keeps the precision pass out of it, and leaves the layout pass free.
     with amp_scope(block=op_p) if attributes["mkldnn_data_type"] else contextlib.nullcontext():
         return _call(
-            functools.partial(body, attributes, *options), attributes, *tree.unflatten(vary_alike(*arrays))
+            functools.partial(body, attributes, *options),
+            attributes,
+            *jax.tree.unflatten(tree, vary_alike(*arrays)),
         )
 
 
 def _call(fn: Callable[..., Any], attributes: Attributes, *args: Any) -> Any:
     jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     results = op_p.bind(*jax.tree.leaves(args), attributes=attributes, jaxpr=jaxpr)
-    return jax.tree.structure(shapes).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
 
 def _call_with_views_outside(fn: Callable[..., Any], attributes: Attributes, args: Sequence[Any]) -> Any:

@@ -18,6 +18,7 @@ from jax.extend.core import jaxpr_as_fun
 from ampjax import tuning
 from ampjax.core import tracing, walker
 from ampjax.core.graph import Node
+from ampjax.core.primitives import contraction
 from ampjax.operations import ActivationDescriptor, TensorDescriptor
 from ampjax.ops.attributed import gemm
 from ampjax.ops.attributed.checker import Activation, Attributes
@@ -25,6 +26,7 @@ from ampjax.tuning import cache
 
 _USES_LIBRARY = {"cpu": "use_mkldnn", "cuda": "use_cudnn"}
 _DEVICE_PLATFORM = {"cpu": "cpu", "cuda": "gpu"}
+_FEW_MULTIPLY_ADDS = 2**18  # Fewer take a plain loop less time than it takes to gather the patches.
 
 
 def _library(lhs: Array, rhs: Array, params: dict[str, Any]) -> Array:
@@ -80,12 +82,13 @@ def _candidates(conv: Node, attributes: Attributes, platform: str) -> list[str]:
         return library if uses_library else own
     depthwise = conv.inputs[1].shape[conv.params["dimension_numbers"].rhs_spec[1]] == 1
     # XLA's integer convolution on a CPU is a plain loop, and a library cannot read through a relu.
-    prefers_own = attributes.int8 or (depthwise and attributes.get("fuse_relu_before_depthwise_conv"))
+    slow = attributes.int8 and conv.output.size * contraction(conv) > _FEW_MULTIPLY_ADDS
+    prefers_own = slow or (depthwise and attributes.get("fuse_relu_before_depthwise_conv"))
     return own + library if prefers_own else library + own
 
 
 def _search(conv: Node, attributes: Attributes, names: list[str]) -> str:
-    params = conv.params | {"out_sharding": None}
+    params: dict[str, Any] = conv.params | {"out_sharding": None}
     x, w = conv.inputs
     tensors = TensorDescriptor.of(x, _layout(params["dimension_numbers"].lhs_spec)), TensorDescriptor.of(w)
     activation = _fused_by_cudnn(None if attributes.int8 else attributes.activation)
