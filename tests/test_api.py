@@ -154,8 +154,9 @@ def test_a_linear_function_can_be_transposed():
     assert 0 < rel_error(*(jax.linear_transpose(f, X)(X) for f in (amp(linear, level="O2"), linear))) < 1e-2
 
 
-def test_an_inner_decorators_choices_stand():
-    inner = amp_jit(net, block="matmul")
+@pytest.mark.parametrize("options", [{"block": "matmul"}, {"keep_f32": "w"}, {"level": "O0"}])
+def test_an_inner_decorators_choices_stand(options):
+    inner = amp_jit(net, **options)
     assert operand_dtypes(amp(lambda x, w: inner(x, w) @ w, level="O3"), X, W) == [
         "bfloat16",
         "float32",

@@ -162,3 +162,21 @@ def test_python_scalars_are_static_only_inside_a_module():
     assert (run(dropout, 1.0) == 0).any() and (run(dropout, 2.0) == 0).any()
     assert (run(eqx.nn.inference_mode(dropout), 1.0) == X).all()
     assert len(traces) == 2
+
+
+def test_a_state_is_plain_data():
+    graphdef, state = nnx.split(Net())
+
+    def step(state, x):
+        model = nnx.merge(graphdef, state)
+        model(x)
+        return nnx.state(model)
+
+    shardings = jax.tree.map(lambda _: jax.sharding.SingleDeviceSharding(jax.devices()[0]), state)
+    new = amp_jit(step, in_shardings=(shardings, None), out_shardings=shardings)(state, X)
+    assert new["norm"]["mean"][...].any() and not state["norm"]["mean"][...].any()
+
+
+def test_a_decorated_module_takes_in_shardings():
+    linear, device = nnx.Linear(32, 32, rngs=nnx.Rngs(0)), jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    assert rel_error(amp_jit(linear, in_shardings=device)(X), linear(X)) < 1e-2

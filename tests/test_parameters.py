@@ -76,3 +76,10 @@ def test_equinox_and_nnx_parameters_stay_half():
     want = 0.75 * model.kernel[...]
     nnx.Optimizer(model, optimizer, wrt=nnx.Param).update(model, nnx.state(model))
     assert rel_error(model.kernel[...], want) == 0
+
+
+def test_equinox_convolutions_and_delicate_parameters_stay_float32():
+    conv = cast_parameters(eqx.nn.Conv1d(64, 16, 3, key=jax.random.key(0)))
+    assert operand_dtypes(lambda x: amp_jit(conv)(x), X) == ["bfloat16"]
+    mixer = {"A_log": X, "dt_bias": X[0], "inv_freq": X[0], "normal_head": {"w": X, "b": X[0]}}
+    assert half_paths(cast_parameters(mixer)) == {"normal_head/w", "normal_head/b"}

@@ -146,3 +146,18 @@ def test_keep_f32_by_scope_or_path_in_both_positions(closed_over):
 def test_a_glob_that_matches_nothing_lists_near_misses():
     with pytest.warns(UserWarning, match=r"'\*/ruoter' matches no .*router"):
         amp_jit(Mixture().apply, keep_f32=["*/ruoter"])(Mixture().init(jax.random.key(0), X), X)
+
+
+@pytest.mark.parametrize(
+    "remake",
+    [
+        lambda w: jnp.concatenate([w, W], 1),
+        lambda w: jnp.pad(w, ((0, 0), (0, 8))),
+        lambda w: w + W[:, :4] @ W[:4],
+    ],
+)
+def test_keep_f32_follows_a_weight_to_its_matmul_and_no_further(remake):
+    def fn(x, w, bias):
+        return jnp.tanh(x @ remake(w) + bias[:1])[:, :32] @ W
+
+    assert operand_dtypes(amp(fn, keep_f32=["w", "bias"]), X, W, W[0]).count(BF16) == 1

@@ -157,7 +157,12 @@ class Recipe:
     def owner(self) -> dict[str, Any]:
         """A module that is called, or whose method is, as an argument: its weights are not constants."""
         owner = getattr(self.fn, "__self__", self.fn)
-        return {_OWNER: owner} if modules.is_module(owner) else {}
+        takes_keywords = "in_shardings" not in (self.jit_options or {})
+        return (
+            {_OWNER: owner}
+            if takes_keywords and modules.is_module(owner) and modules.holds_arrays(owner)
+            else {}
+        )
 
     def arguments(self, kind: str) -> set[int | str]:
         """Each "static" or "donate" argument, by position and by name."""
@@ -184,6 +189,9 @@ class Recipe:
         `enter(fn, args, kwargs)` makes the call, and may convert what goes in and comes out.
         """
         context = Context(self.policy.in_current_scopes())
+        if self.run is pipeline.run and (scope := context.policy.as_scope_of_caller()):
+            with scope:
+                return enter(lambda *args, **kwargs: self._call_user(args, kwargs), args, kwargs)
         leaves, structure = jax.tree.flatten((args, kwargs))
         arrays = [x for x in leaves if _is_traced(x)]
         paths: list[str] = []
@@ -195,7 +203,8 @@ class Recipe:
             def user_function(*args: Any, **kwargs: Any) -> Any:
                 known = modules.leaf_paths(_by_name(self.fn, args, kwargs))
                 paths.extend(known.get(id(x), "") for x in tracers)
-                return self._call_user(args, kwargs)
+                with context.policy.tracing():
+                    return self._call_user(args, kwargs)
 
             remaining = iter(tracers)
             refilled = jax.tree.unflatten(

@@ -92,12 +92,21 @@ def is_module(x: Any) -> bool:
     return _is_nnx(x) or _is_equinox(x)
 
 
+def is_whole(x: Any) -> bool:
+    """Where a search for modules stops. An `nnx.State` is plain data, although it holds variables."""
+    return is_module(x) or ((nnx := _nnx()) is not None and isinstance(x, nnx.State))
+
+
+def holds_arrays(module: Any) -> bool:
+    return _is_nnx(module) or any(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(module))
+
+
 def contains_equinox(tree: Any) -> bool:
-    return any(map(_is_equinox, jax.tree.leaves(tree, is_leaf=is_module)))
+    return any(map(_is_equinox, jax.tree.leaves(tree, is_leaf=is_whole)))
 
 
 def contains_modules(tree: Any) -> bool:
-    return any(map(is_module, jax.tree.leaves(tree, is_leaf=is_module)))
+    return any(map(is_module, jax.tree.leaves(tree, is_leaf=is_whole)))
 
 
 def _is_packed(x: Any) -> bool:
@@ -105,7 +114,7 @@ def _is_packed(x: Any) -> bool:
 
 
 def _pack(tree: Any) -> tuple[Any, list[_Split]]:
-    leaves, structure = jax.tree.flatten(tree, is_leaf=is_module)
+    leaves, structure = jax.tree.flatten(tree, is_leaf=is_whole)
     splits = []
     with _nnx_context("split_context", _TAG) as context:
         for i, leaf in enumerate(leaves):
@@ -197,9 +206,19 @@ def leaf_paths(tree: Any) -> dict[int, str]:
 
 
 def map_parameters(fn: Callable[[str, Any], Any], tree: Any) -> Any:
-    """A copy of a tree with `fn(path, leaf)` for each leaf. Of NNX variables, only a `Param` counts."""
+    """A copy of a tree with `fn(path, leaf)` for each leaf. Of NNX variables, only a `Param` counts.
+
+    Equinox's convolutions are passed over: they refuse a weight whose dtype is not their input's.
+    """
+
+    def is_equinox_conv(x: Any) -> bool:
+        return _is_equinox(x) and isinstance(
+            x, (sys.modules["equinox"].nn.Conv, sys.modules["equinox"].nn.ConvTranspose)
+        )
 
     def visit(keys: Any, leaf: Any) -> Any:
+        if is_equinox_conv(leaf):
+            return leaf
         if not _is_nnx(leaf):
             return fn(_path(keys), leaf)
         leaf = _nnx().clone(leaf)
@@ -209,7 +228,7 @@ def map_parameters(fn: Callable[[str, Any], Any], tree: Any) -> Any:
                 variable.set_raw_value(fn(path, variable.get_raw_value()))
         return leaf
 
-    return jax.tree.map_with_path(visit, tree, is_leaf=_is_nnx)
+    return jax.tree.map_with_path(visit, tree, is_leaf=lambda x: _is_nnx(x) or is_equinox_conv(x))
 
 
 def combine_states(fn: Callable[[Any, Any], Any], new: Any, old: Any) -> Any:
@@ -236,7 +255,7 @@ def combine_states(fn: Callable[[Any, Any], Any], new: Any, old: Any) -> Any:
 
 def value_and_grad(fn: Callable[..., Any], argnums: Any, args: Any) -> Callable[..., Any]:
     """The `value_and_grad`, with `has_aux`, of whichever library the arguments come from."""
-    if any(map(_is_nnx, jax.tree.leaves(args, is_leaf=is_module))):
+    if any(map(_is_nnx, jax.tree.leaves(args, is_leaf=is_whole))):
         return _nnx().value_and_grad(fn, argnums=argnums, has_aux=True)
     if argnums == 0 and contains_equinox(args[0]):
         return sys.modules["equinox"].filter_value_and_grad(fn, has_aux=True)

@@ -14,14 +14,15 @@ from ampjax import modules
 from ampjax.globs import Globs, parse_globs
 from ampjax.policy import half_dtype
 
-_NORM = re.compile(r"norm|batch_stats|(^|[/_.])(ln|bn|gn|scale|gain|gamma|beta)(\d|[/_.]|$)", re.IGNORECASE)
+_NORM = re.compile(r"norm(?!al(?!i))|batch_stats|(^|[/_.])(ln|bn|gn|log)(\d|[/_.]|$)", re.IGNORECASE)
+_BIAS = re.compile(r"(^|[/.])(bias|b)[_\d]*$")
 
 
 def cast_parameters(params: Any, dtype: Any = "bfloat16", *, keep_f32: str | Iterable[str] = ()) -> Any:
     """A copy of a pytree or module with its float32 weights in half.
 
-    Paths that match `keep_f32` stay float32, and so do the parameters and statistics of norms: those
-    named like one, and those of a layer that holds no matrix.
+    Matrices and their biases are cast. Other vectors stay float32, as do paths that match `keep_f32`
+    and those named like a norm or a logarithm.
 
     >>> params = {"dense": {"kernel": jnp.ones((4, 4))}, "final_norm": {"scale": jnp.ones(4)}}
     >>> jax.tree.map(lambda x: x.dtype.name, cast_parameters(params))
@@ -38,8 +39,8 @@ def cast_parameters(params: Any, dtype: Any = "bfloat16", *, keep_f32: str | Ite
     def cast(path: str, x: Any) -> Any:
         if globs.match(path) or getattr(x, "dtype", None) != jnp.float32:
             return x
-        is_norm = _NORM.search(path) or path.rpartition("/")[0] not in with_matrix
-        if is_norm or not x.ndim:
+        is_dense_bias = _BIAS.search(path) and path.rpartition("/")[0] in with_matrix
+        if _NORM.search(path) or not (x.ndim > 1 or is_dense_bias):
             return x
         half = x.astype(dtype)
         if not isinstance(x, jax.core.Tracer) and (jnp.isinf(half) & jnp.isfinite(x)).any():

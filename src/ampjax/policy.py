@@ -60,6 +60,8 @@ def _op_names(option: str, ops: Ops) -> frozenset[str]:
         else:
             near = difflib.get_close_matches(op, sorted(known | set(_ALIASES)), n=1)
             hint = f"Did you mean {near[0]!r}?" if near else "Valid names include 'matmul', 'conv' and 'exp'."
+            if any(callable(getattr(module, op, None)) for module in (jax.nn, jnp)):
+                hint = f"{op} is made of primitives: put amp_scope round the call, or name those."
             raise ValueError(
                 f"{option}= names {op!r}, which is not a JAX primitive. {hint} "
                 "jax.make_jaxpr shows the primitives of a function."
@@ -248,6 +250,25 @@ class Policy:
             policy = policy.overridden(overrides)
         return policy
 
+    @property
+    def _is_just_overrides(self) -> bool:
+        return (self.layout, self.fuse, self.matmul, self.layout_alone) == ("auto", "auto", None, False)
+
+    def tracing(self) -> contextlib.AbstractContextManager[Any]:
+        """Round the trace of a function that will be rewritten under this policy."""
+        return _CALLER_REWRITES(self._is_just_overrides)
+
+    def as_scope_of_caller(self) -> contextlib.AbstractContextManager[Any] | None:
+        """A scope that says as much as this policy, if a decorated caller is there to act on it.
+
+        One analysis then sees both functions, and so do the reports.
+        """
+        if not (_CALLER_REWRITES.value and self._is_just_overrides) or self.keep_f32:
+            return None
+        return jax.named_scope(
+            _Mark.of(Overrides(self.level, self.dtype, self.allow, self.block, self.base_lists))
+        )
+
     @functools.cached_property
     def lists(self) -> OpLists:
         return self.base_lists._moved(self.allow, self.block)
@@ -257,8 +278,9 @@ class Policy:
         return self.level != Level.O0 if self.fuse == "auto" else bool(self.fuse)
 
 
-# Part of the key of every jit cache, so that a change of scope retraces.
+# Both are part of the key of every jit cache, so that a change retraces.
 _ACTIVE_SCOPES = jax.make_user_context(())
+_CALLER_REWRITES = jax.make_user_context(False)
 
 
 class amp_scope(contextlib.ContextDecorator):

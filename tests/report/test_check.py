@@ -102,3 +102,10 @@ def test_shapes_are_refused():
 def test_the_search_finds_exactly_what_is_needed(needed):
     assert sorted(smallest("abcdefgh", lambda kept: set(needed) <= set(kept))) == list(needed)
     assert smallest("abcdefgh", lambda kept: "z" in kept) is None
+
+
+def test_it_sees_inside_a_nested_decorator():
+    inner = amp_jit(lambda x, w: (x @ w) ** 2 @ w, dtype="float16")
+    report = check(amp_jit(lambda x, w: inner(300 * x, w) @ w), X, W)
+    assert "float16 ends at" in report.findings[0].detail
+    assert jnp.isfinite(report.fixed(X, W)).all()

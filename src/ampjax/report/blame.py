@@ -24,6 +24,7 @@ class Finding:
     line: str
     scope: str
     backward: bool
+    dtype: Any
     error: float
     detail: str
     exponents: Mapping[int, int] = dataclasses.field(repr=False)  # Base 2, of a sample of float32 values.
@@ -34,6 +35,7 @@ class _Site:
     op: str
     origin: Origin
     operands: list[Value]
+    dtype: Any
 
 
 class Blame:
@@ -42,7 +44,7 @@ class Blame:
     def __init__(self, program: Program):
         self._sources = dict(program.sources)
         self._sites = {
-            value: _Site(node.name, program.origin[node], list(node.inputs))
+            value: _Site(node.name, program.origin[node], list(node.inputs), program.policy[node].dtype)
             for node in program.nodes
             for value in node.outputs
         }
@@ -57,9 +59,9 @@ class Blame:
             if value in got and value in want
         }
 
-    def findings(self, outputs: Iterable[Value], tolerance: float, dtype: Any) -> list[Finding]:
+    def findings(self, outputs: Iterable[Value], tolerance: float) -> list[Finding]:
         culprits = {self._culprit(output, tolerance) for output in outputs}
-        found = (self._finding(value, dtype) for value in self._sites if value in culprits)
+        found = (self._finding(value) for value in self._sites if value in culprits)
         return list({(f.kind, f.line): f for f in reversed(list(found))}.values())[::-1]
 
     def _made_by(self, values: Iterable[Value]) -> list[Value]:
@@ -83,8 +85,9 @@ class Blame:
             visited.add(worst)
         return culprit
 
-    def _finding(self, value: Value, dtype: Any) -> Finding:
-        site, info = self._sites[value], jnp.finfo(dtype)
+    def _finding(self, value: Value) -> Finding:
+        site = self._sites[value]
+        dtype, info = site.dtype, jnp.finfo(site.dtype)
         operands = self._made_by(site.operands)
         near = [p for v in (value, *site.operands, *operands) for p in self._want.get(v, ()) if not p.exact]
         constants = [np.abs(v.const) for v in site.operands if v.const is not None and not v.shape]
@@ -112,5 +115,5 @@ class Blame:
         origin = site.origin
         scope = "/".join(user_scopes(origin))
         return Finding(
-            kind, site.op, origin.line, scope, origin.backward, self.errors[value], detail, exponents
+            kind, site.op, origin.line, scope, origin.backward, dtype, self.errors[value], detail, exponents
         )

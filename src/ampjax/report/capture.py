@@ -83,7 +83,7 @@ def _scalars_as_arrays(static: set[int | str], key: int | str, argument: Any) ->
     def convert(x: Any) -> Any:
         return jnp.asarray(x) if jnp.isscalar(x) and not isinstance(x, str) else x
 
-    return argument if key in static else jax.tree.map(convert, argument, is_leaf=modules.is_module)
+    return argument if key in static else jax.tree.map(convert, argument, is_leaf=modules.is_whole)
 
 
 def _part(keys: tuple[Any, ...]) -> str:

@@ -109,7 +109,7 @@ class _Checker:
             if errors[part] > self._limits[part]
         ]
         dtype = self._captured.policy.dtype
-        findings = blame.findings(worst, self._tolerance, dtype)
+        findings = blame.findings(worst, self._tolerance)
         by_depth = [e for value, e in blame.errors.items() if value.size > 1 and e]
         broken = sum(p.non_finite for p in self._want.outputs)
         return CheckReport(name, dtype, errors, self._limits, findings, by_depth, broken)
@@ -179,15 +179,14 @@ class CheckReport(Rendered):
         if len(self.error_by_depth) > 1:
             heights = [min(max(math.log10(min(e, 1)) / 5 + 1, 0), 1) for e in self.error_by_depth]
             yield ["error of each op in order, from 1e-5 to 1", Bars(heights)]
-        info = jnp.finfo(self.dtype)
         for finding in self.findings:
             counts = [0] * len(_EXPONENTS)
             for power, count in finding.exponents.items():
                 counts[min(max(power - _EXPONENTS.start, 0), len(counts) - 1)] += count
             label = f"magnitudes at {short(finding.line)}, from 2^{_EXPONENTS.start} to 2^{_EXPONENTS.stop}"
             yield [label, Bars([math.log1p(n) / math.log(max(counts) + 2) for n in counts])]
-        if self.findings:
+            info = jnp.finfo(finding.dtype)
             yield [
-                f"range of {self.dtype}",
+                f"range of {finding.dtype}",
                 Bars([0.25 * (info.minexp <= e < info.maxexp) for e in _EXPONENTS]),
             ]

@@ -136,6 +136,12 @@ SPELLINGS = {
     "cap after mask": (using(scores=lambda s: jnp.tanh(jnp.where(causal(), s, -1e9))), SELF, FULL, 0),
     "mild fill": (using(scores=lambda s: jnp.where(causal(), s, -2.0)), SELF, FULL, 0),
     "by hand": (using(softmax=by_hand), CROSS, FULL, 0),
+    "shifted twice": (
+        using(softmax=lambda s: jax.nn.softmax(s - jax.lax.stop_gradient(s.max(-1, keepdims=True)))),
+        CROSS,
+        FULL,
+        0,
+    ),
     "exp twice": (using(softmax=exp_twice), CROSS, FULL, 0),
     "no shift": (using(softmax=lambda s: (e := jnp.exp(s)) * (1 / e.sum(-1)[..., None])), CROSS, FULL, 0),
     "log_softmax": (using(softmax=lambda s: jnp.exp(jax.nn.log_softmax(s))), CROSS, FULL, 0),

@@ -526,3 +526,62 @@ def clipped_cotangent():
 
     d = Draws(43)
     return fn, jax.device_put((*d.weight(2, 64, 64), d.normal(1024, 64))), "float16", 1e-2
+
+
+@case
+def local_variance():
+    """SSIM's blur(x²) - blur(x)² cancels on a smooth image."""
+
+    def fn(x, w):
+        def blur(image):
+            return lax.conv(image, jnp.full((8, 1, 3, 3), 1 / 9), (1, 1), "VALID")
+
+        return blur(x * x) - blur(x) ** 2, lax.conv(jnp.tile(x, (1, 16, 1, 1)), w, (1, 1), "SAME")
+
+    d = Draws(44)
+    return fn, jax.device_put((0.8 + 0.01 * d.normal(2, 1, 32, 32), d.normal(16, 16, 3, 3))), "bfloat16", 2e-2
+
+
+@case
+def laplacian_stencil():
+    """A stencil takes differences of neighbours that are nearly equal."""
+
+    def fn(field, w):
+        stencil = jnp.array([[0.0, 1, 0], [1, -4, 1], [0, 1, 0]])
+        return jax.scipy.signal.convolve2d(field, stencil, "valid"), field @ w
+
+    d = Draws(45)
+    return fn, jax.device_put((10 + 0.01 * d.normal(64, 64), d.weight(64, 64))), "bfloat16", 2e-2
+
+
+@case
+def gaussian_process_mean():
+    """The solution of an ill-conditioned system is large, and cancels in the next matmul."""
+
+    def fn(x, ys, w):
+        kernel = jnp.exp(-((x[:, None] - x) ** 2))
+        mean = kernel @ jnp.linalg.solve(kernel + 1e-2 * jnp.eye(64), ys)
+        return jnp.tanh(mean) @ w
+
+    d = Draws(46)
+    return fn, jax.device_put((d.normal(64), d.normal(64, 16), d.weight(16, 256))), "bfloat16", 2e-2
+
+
+@case
+def matrix_powers():
+    """Squaring, and an unrolled loop with a decay per channel, compound one matrix's rounding."""
+
+    def fn(x, w, transition, decay):
+        h = start = jnp.tanh(x @ w)[:4, :16]
+        for _ in range(64):
+            h = decay * (h @ transition)
+        return h, start @ jnp.linalg.matrix_power(transition, 256)
+
+    d = Draws(47)
+    args = (
+        d.normal(64, 128),
+        d.weight(128, 128),
+        np.diag(d.uniform(0.998, 0.9995, 16)),
+        np.ones((4, 16), "float32"),
+    )
+    return fn, jax.device_put(args), "bfloat16", 2e-2

@@ -249,3 +249,38 @@ def test_each_decision_names_its_line_and_reason():
     (decision,) = (d for d in decisions(amp_jit(fn), X, W) if d.stage == "precision")
     assert f"test_plan.py:{fn.__code__.co_firstlineno + 1}:" in decision.origin.source
     assert (decision.reason, decision.multiply_adds) == ("it is a phase, passed to sin", 128 * 64 * 64)
+
+
+def test_validation_and_rollouts_after_an_update_are_not_the_optimizer():
+    def update(ws, x):
+        return jax.tree.map(lambda w, g: w - 0.1 * g, ws, jax.grad(lambda ws: mlp(ws, x).std())(ws))
+
+    def validate(ws, x):
+        return mlp(update(ws, x[0]), x[1]).std()
+
+    def reinforce(ws, x):
+        def step(state, _):
+            last, seen = lax.scan(lambda x, _: (0.9 * x + mlp(state[0], x), x), state[1], length=3)
+            return (update(state[0], seen), last), None
+
+        return lax.scan(step, (ws, x[0]), length=2)[0]
+
+    for fn in validate, reinforce:
+        assert set(operand_dtypes(o2(fn), [W, W.T], [X, -X])) == {BF16}
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda x: x > 0,
+        lambda x: ((x > 0).astype(int) * (x < 1)).astype(F32),
+        lambda x: x.astype("float16"),
+    ],
+)
+def test_masks_and_half_weights_do_not_keep_a_product_in_float32(other):
+    def loss(w, x):
+        return jnp.tanh(other(x) @ w).std()
+
+    for grad in o2(jax.grad(loss)), jax.grad(o2(loss)):
+        assert operand_dtypes(grad, W, X) == [BF16, BF16]
+        assert rel_error(grad(W, X), jax.grad(loss)(W, X)) < 2e-2

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 
@@ -91,7 +92,16 @@ class Softmax:
         if value.op == "sub":
             logits, shift = self._operands(value, layout, "sub")
             if self._is_maximum(shift, logits):
+                return self._unshifted_again(*logits)
+        return value, layout
+
+    def _unshifted_again(self, value: Value, layout: Layout) -> Placed:
+        """Some subtract the maximum themselves, and then call a softmax that does so too."""
+        trusted = set(self.trusted)
+        with contextlib.suppress(NoMatch):
+            if (logits := self._unshifted(value, layout))[0] is not value:
                 return logits
+        self.trusted = trusted
         return value, layout
 
     def _is_maximum(self, shift: Placed, logits: Placed) -> bool:

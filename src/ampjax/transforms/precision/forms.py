@@ -5,8 +5,9 @@ from __future__ import annotations
 import enum
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 from jax import lax
 
 from ampjax.core.fused import FusedProduct
@@ -68,7 +69,11 @@ class Forms(dict[Node, Choice]):
         """The choice, if the contract or the user's options leave none."""
         policy = self._program.policy[node]
         dtypes = {v.dtype for v in operands(node)}
-        if F32 not in dtypes or dtypes - {F32, policy.dtype} or node.output.dtype != F32:
+        if (
+            F32 not in dtypes
+            or any(d != F32 and not _fits_half(d) for d in dtypes)
+            or node.output.dtype != F32
+        ):
             return Choice(Form.FLOAT32, "it is not a float32 product", for_speed=True)
         if node in self._user.wide:
             return Choice(Form.FLOAT32, self._user.wide[node])
@@ -87,11 +92,11 @@ class Forms(dict[Node, Choice]):
         if not allowed:
             if self._width(node) < _NARROWEST:
                 return Choice(Form.FLOAT32, f"it is under {_NARROWEST} wide, so bound by memory", True)
-            if reason := _reason(sensitivity.exact, node):
+            if reason := _reason(sensitivity.exact, node.outputs):
                 return Choice(Form.FLOAT32, reason)
-            if not sensitivity.counts.isdisjoint(operands(node)):
-                return Choice(Form.FLOAT32, "an operand holds whole numbers, which half would round")
-        if reason := _reason(sensitivity.wide, node):
+            if reason := _reason(sensitivity.fragile, operands(node)):
+                return Choice(Form.FLOAT32, reason)
+        if reason := _reason(sensitivity.wide, node.outputs):
             return Choice(Form.WIDE_RESULT, reason)
         if self._feeds_a_product.isdisjoint(node.outputs) and not self._program.origin[node].recomputed:
             return Choice(Form.WIDE_RESULT, "it is the last product before a loss or a result")
@@ -102,7 +107,7 @@ class Forms(dict[Node, Choice]):
 
     def _inherited(self, node: Node) -> Choice:
         """A gradient, or a recomputation, follows its forward op."""
-        if node not in self._user.half and (reason := _reason(self._sensitivity.exact, node)):
+        if node not in self._user.half and (reason := _reason(self._sensitivity.exact, node.outputs)):
             return Choice(Form.FLOAT32, reason)
         twin = self.twins[node] = self._twin(node)
         choice = self[twin] if twin else self._judged(node)
@@ -165,8 +170,13 @@ class Forms(dict[Node, Choice]):
         return 0 if "vmap" in self._program.origin[dot].transforms else None  # Equinox maps w @ x.
 
 
-def _reason(reasons: dict[Value, str], node: Node) -> str | None:
-    return next((reasons[v] for v in node.outputs if v in reasons), None)
+def _fits_half(dtype: Any) -> bool:
+    """Half weights, masks and bytes."""
+    return dtype in (jnp.bfloat16, jnp.float16, jnp.bool_, jnp.int8, jnp.uint8)
+
+
+def _reason(reasons: dict[Value, str], values: list[Value]) -> str | None:
+    return next((reasons[v] for v in values if v in reasons), None)
 
 
 def _sizes(node: Node) -> tuple[object, ...]:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 
 from ampjax.core.fused import FusedProduct
 from ampjax.core.graph import Node, Value
-from ampjax.core.primitives import PRODUCTS
+from ampjax.core.primitives import ELEMENTWISE, PRODUCTS
 from ampjax.globs import Globs
 from ampjax.policy import DEFAULT_LISTS, Level, user_scopes
-from ampjax.transforms.precision.program import Program, is_product
+from ampjax.transforms.precision.program import COPIES, Program, is_product
 from ampjax.transforms.precision.roles import Roles
 
 
@@ -54,16 +54,26 @@ class UserChoices:
         return name in policy.allow or (name in policy.lists.allow and name not in DEFAULT_LISTS.allow)
 
     def _kept_weights(self, program: Program, roles: Roles, paths: Mapping[Value, str]) -> dict[Value, str]:
-        """Matching weights, and what is made of them before they meet an activation or a product."""
+        """Matching weights, and what is made of them on the way to a product: a concatenation, w + a @ b."""
+
+        def remakes_a_weight(node: Node) -> bool:
+            if is_product(node) or not roles.in_forward_pass(node):
+                return False
+            if node.name in COPIES:
+                return True
+            if node.name in ELEMENTWISE and all(
+                program.is_broadcast(v, node) for v in node.inputs if v in kept
+            ):
+                return False
+            if roles.activations.isdisjoint(node.inputs):
+                return True
+            return any(is_product(user) for v in node.outputs for user in program.consumers(v))
+
         kept: dict[Value, str] = {}
         for weight, path in paths.items():
             if glob := self.globs.match(path):
-                reached = program.downstream(
-                    [weight],
-                    lambda node: not is_product(node) and roles.in_forward_pass(node),
-                    lambda value, size=weight.size: value not in roles.activations and value.size <= size,  # type: ignore[misc]
-                )
-                kept |= dict.fromkeys(reached, glob)
+                for value in program.downstream([weight], remakes_a_weight):
+                    kept[value] = glob
         return kept
 
 

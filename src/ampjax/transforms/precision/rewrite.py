@@ -122,7 +122,7 @@ class _Rewriter:
             # to keep the gradient in float32.
             shares = node in self._plan.program.differentiated and not lacks_range(dtype)
             for i in operand_positions(node):
-                if shares or node.inputs[i].dtype == dtype:
+                if (shares and types[i].dtype == F32) or node.inputs[i].dtype == dtype:
                     types[i] = types[i].update(dtype=dtype, weak_type=False)
         elif (dtype := self._plan.storage.half_ops.get(node)) is not None:
             types = [self._half_type(v, t, node, dtype) for v, t in zip(node.inputs, types, strict=True)]

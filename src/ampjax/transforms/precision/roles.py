@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from ampjax.core.graph import Node, Value
 from ampjax.core.primitives import ELEMENTWISE, names
-from ampjax.transforms.precision.program import COPIES, Program
+from ampjax.transforms.precision.program import COPIES, Program, is_product
 
 _ACCUMULATIONS = names("add sub add_any")
+_POINTWISE = ELEMENTWISE | COPIES
 
 
 class Roles:
@@ -33,31 +34,47 @@ class Roles:
 
     def is_bookkeeping(self, node: Node) -> bool:
         """Whether a node of a training step is outside its derivative and reads no batch data."""
-        return bool(self.cotangents) and self._outside_derivative(node) and self._data.isdisjoint(node.inputs)
+        in_step = bool(self.cotangents) and self._outside_derivative(node)
+        return in_step and self._data.isdisjoint((*node.inputs, *node.outputs))
 
     def _outside_derivative(self, node: Node) -> bool:
         return node not in self._program.differentiated
 
     def _find_data(self) -> set[Value]:
-        """The batch is what the derivative reads, less what has a gradient added to it."""
+        """The batch that the derivative reads, any other batch, and the activations made of them."""
         program = self._program
-        read = [v for node in program.nodes if node in program.differentiated for v in node.inputs]
+        outside = [node for node in program.nodes if self._outside_derivative(node)]
+        read_outside = [*(v for node in outside for v in node.inputs), *program.graph.outputs]
+        shapes = {v.shape for v in read_outside if v in self.cotangents}  # Those of the parameters.
         updated = [
             value
-            for node in program.nodes
-            if node.name in _ACCUMULATIONS and self._outside_derivative(node)
+            for node in outside
+            if node.name in _ACCUMULATIONS and node.output.shape in shapes
             if not self._updates.isdisjoint(node.inputs)
             for value in node.inputs
             if value.shape == node.output.shape
         ]
         state = program.upstream(
-            updated, lambda node: node.name in ELEMENTWISE | COPIES and self._outside_derivative(node)
+            updated, lambda node: node.name in _POINTWISE and self._outside_derivative(node)
         )
-        batch = (
+        read = [v for node in program.nodes if node in program.differentiated for v in node.inputs]
+        batch = [
             value
             for value in program.upstream(read, lambda node: True) - state
-            if value.node is None and value not in program.sources and value.size > 1
+            if value.node is None and value not in program.sources and _is_array(value)
+        ]
+        # New weights applied to anything else, to no end of updating them, are a forward pass: validation.
+        results = [v for v in program.graph.outputs if v.shape in shapes]
+        feeds_update = program.upstream([*updated, *results], self._outside_derivative, _is_array)
+        batch += (
+            node.output
+            for node in outside
+            if (is_product(node) or node.name == "gather") and node.output not in feeds_update
+            if not self._updates.issuperset(node.inputs)
         )
-        # A scalar such as the loss may steer an optimizer without making it a forward pass.
-        forward = program.downstream(batch, lambda n: n not in program.backward, lambda v: v.size > 1)
-        return set(forward)
+        return set(program.downstream(batch, lambda node: node not in program.backward, _is_array))
+
+
+def _is_array(value: Value) -> bool:
+    """A scalar such as the loss may steer an optimizer without making it a forward pass."""
+    return value.size > 1

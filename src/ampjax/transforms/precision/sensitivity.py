@@ -7,10 +7,12 @@ from collections.abc import Iterator
 
 import jax.numpy as jnp
 
-from ampjax.core import calls
 from ampjax.core.graph import Node, Value, nominal
-from ampjax.core.primitives import contraction, names
+from ampjax.core.primitives import names
+from ampjax.transforms.precision.cancellation import cancelling_results
+from ampjax.transforms.precision.operands import fragile_operands
 from ampjax.transforms.precision.program import COPIES, Program, is_float, is_product, operands
+from ampjax.transforms.precision.recurrences import linear_recurrences
 from ampjax.transforms.precision.roles import Roles
 
 # An absolute error in the operand is an error of the same size in the result, however large the operand.
@@ -22,15 +24,15 @@ _SOLVERS = names(
 )
 _EXPONENTIALS = names("exp exp2 cumlogsumexp sinh cosh")
 _SELECTIONS = names("argmax argmin top_k approx_top_k sort")
-_SUMS = names("add sub add_any neg")
-_SQUARES = names("mul square integer_pow")
 
 # A selection among more than this is over a vocabulary, where float32 would cost too much.
 _WIDEST_ROUTER = 1024
 
 
 class Sensitivity:
-    """`exact` values need a float32 product, `wide` ones a float32 result. Each maps to its reason."""
+    """Values that need a float32 product (`exact`), a float32 result (`wide`), or cannot be a half
+    operand (`fragile`). Each maps to its reason.
+    """
 
     def __init__(self, program: Program, roles: Roles):
         self._program, self._roles = program, roles
@@ -45,13 +47,17 @@ class Sensitivity:
                 wide[reason] += node.inputs
         self.exact = self._to_nearest_products(exact)
         self.exact |= dict.fromkeys(self._convergence_tests(), "a loop's convergence test depends on it")
-        self.exact |= dict.fromkeys(self._linear_recurrences(), "its error compounds in a linear recurrence")
-        self.exact |= dict.fromkeys(self._cancellations(), "it cancels against sums over its own operands")
+        self.exact |= dict.fromkeys(
+            linear_recurrences(program, roles), "its error compounds in a linear recurrence"
+        )
+        self.exact |= dict.fromkeys(
+            cancelling_results(program, roles), "it cancels, as in a one-pass variance"
+        )
         for product in roles.forward_products:
             if reason := self.exact.get(product.output):
                 wide[reason] += operands(product)
         self.wide = self._to_nearest_products(wide) | self.exact
-        self.counts = set(self._counts())
+        self.fragile = fragile_operands(program, roles)
 
     def _needs_exact_operand(self, node: Node) -> str | None:
         if node.name in _PERIODIC:
@@ -122,83 +128,3 @@ class Sensitivity:
                 for node, _ in (pair for body in loop.bodies for pair in body.walk()):
                     inside.update(node.outputs, *(body.inputs for body in node.bodies))
                 yield from self._program.upstream(loop.bodies[0].outputs, passes, inside.__contains__)
-
-    def _linear_recurrences(self) -> Iterator[Value]:
-        """Results of products that map a loop's state to itself with nothing to squash the error."""
-        program = self._program
-
-        def linear(node: Node) -> bool:
-            scales = node.name in ("mul", "div") and any(program.is_broadcast(v, node) for v in node.inputs)
-            return scales or node.name in _SUMS or node.name in COPIES
-
-        def one_iteration(value: Value) -> bool:
-            return value not in program.carried
-
-        for loop in filter(self._roles.in_forward_pass, program.calls):
-            for before, after in calls.loop_state(loop):
-                feeding = program.upstream([after], linear, one_iteration)
-                if found := [v.node for v in feeding if v.node and v.op == "dot_general"]:
-                    state = set(program.downstream([before], linear, one_iteration))
-                    yield from (dot.output for dot in found if not state.isdisjoint(dot.inputs))
-
-    def _cancellations(self) -> Iterator[Value]:
-        """Results such as the middle term of |a|² - 2ab + |b|², or the first of E[xy] - E[x]E[y]."""
-        for dot in self._roles.forward_products:
-            if dot.name == "dot_general":
-                roots = {self._program.root(v) for v in dot.inputs}
-                terms = (term for total in self._sums_with(dot.output) for term in total.inputs)
-                if any(self._is_statistic(term, roots) for term in terms):
-                    yield dot.output
-
-    def _sums_with(self, value: Value, depth: int = 2) -> Iterator[Node]:
-        """The additions that a multiple of `value` takes part in, and those just before and after."""
-        for node in self._program.consumers(value, COPIES | names("mul div neg")):
-            if node.name in ("add", "sub") and self._roles.in_forward_pass(node):
-                yield node
-                yield from (v.node for v in node.inputs if v.node and v.op in ("add", "sub"))
-                if depth > 1:
-                    yield from self._sums_with(node.output, depth - 1)
-
-    def _is_statistic(self, value: Value, of: set[Value]) -> bool:
-        """Whether a value is built only of constants and of sums over `of` or their squares."""
-        program, summed, pending = self._program, False, [value]
-        while pending:
-            root = program.root(pending.pop())
-            node = program.producer(root)
-            if root.const is not None:
-                continue
-            if node is None:
-                return False
-            if node.name == "reduce_sum":
-                inner = program.root(node.inputs[0])
-                factors = inner.node.inputs if inner.node and inner.op in _SQUARES else [inner]
-                if inner not in of and any(program.root(v) not in of for v in factors):
-                    return False
-                summed = True
-            elif node.name in _SQUARES or node.name in ("div", "neg") or _is_outer_product(node):
-                pending += dict.fromkeys(node.inputs)
-            else:
-                return False
-        return summed
-
-    def _counts(self) -> Iterator[Value]:
-        """Whole numbers held as floats (positions, timesteps, pixel coordinates): half has 8 or 11 bits."""
-        program = self._program
-
-        def is_source(node: Node) -> bool:
-            if node.name == "iota":
-                return is_float(node.output)
-            if node.name != "convert_element_type" or not is_float(node.output):
-                return False
-            source = program.root(node.inputs[0])
-            return jnp.issubdtype(source.dtype, jnp.integer) and source.dtype.itemsize > 1 and source.size > 1
-
-        def keeps_magnitude(node: Node) -> bool:
-            return node.name in COPIES or node.name in _SUMS
-
-        seeds = [node.output for node in program.nodes if is_source(node)]
-        return program.downstream(seeds, keeps_magnitude, lambda v: v not in self._roles.activations)
-
-
-def _is_outer_product(node: Node) -> bool:
-    return node.name == "dot_general" and contraction(node) == 1
