@@ -198,3 +198,10 @@ def test_a_long_program_needs_no_recursion():
         return x
 
     assert amp_jit(fn, level="O2").eval_shape(X, W).shape == X.shape
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_scan_saves_its_weight_once(dtype):
+    mixed = amp(lambda x, w: lax.scan(lambda h, _: (layer(h, w), None), x, length=7)[0], dtype=dtype)
+    saved = jax.tree.leaves(jax.eval_shape(lambda x, w: jax.vjp(mixed, x, w)[1], X, W))
+    assert (7, *W.shape) not in [x.shape for x in saved]

@@ -12,8 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ampjax import amp_jit
-from ampjax.ops import attention_blockwise
-from ampjax.ops import attention
+from ampjax.ops import attention, attention_blockwise
 from tests.support import Draws, rel_error
 from tests.transforms.patterns.swapping import quickly, with_gradients
 

@@ -40,3 +40,7 @@ def manual_axes(axes: Any, check_vma: bool) -> Iterator[None]:
 
     with core.extend_axis_env_nd(axes), config._check_vma(check_vma):
         yield
+
+
+# From 0.12, a differentiated scan stacks whatever its body computes from constants, once for each step.
+SCAN_HOISTS_INVARIANTS = jax.__version_info__ < (0, 12)

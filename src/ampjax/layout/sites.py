@@ -13,6 +13,7 @@ from jax import lax
 from ampjax.core.calls import CUSTOM_DERIVATIVES
 from ampjax.core.graph import Graph, Node, Value, nominal
 from ampjax.core.origin import Origin
+from ampjax.core.primitives import ATTRIBUTED_OP
 from ampjax.layout import convolution, flatten, rules
 from ampjax.layout.orders import Order, as_written, permute
 
@@ -153,7 +154,7 @@ def _connections(call: Node) -> Iterator[Site]:
         ends += zip(inputs(call), inputs(test)[:tested] + inputs(body)[:consts], strict=False)
         state = inputs(call, tested + consts), inputs(test, tested), inputs(body, consts)
         ends += zip(*state, outputs(body), outputs(call), strict=True)
-    elif call.name in {"cond", "remat2", *CUSTOM_DERIVATIVES}:
+    elif call.name in {"cond", "remat2", ATTRIBUTED_OP, *CUSTOM_DERIVATIVES}:
         ends += zip(inputs(call, int(call.name == "cond")), *map(inputs, call.bodies), strict=True)
         ends += zip(outputs(call), *map(outputs, call.bodies), strict=True)
     for slots in ends:

@@ -69,7 +69,8 @@ def _gelu_gradient(g: Array, z: Array, x: Array) -> Array:
 
 
 def _gelu_tanh_gate(x: Array) -> Array:
-    return 0.5 * (1 + jnp.tanh(_GELU_SLOPE * (x + _GELU_CUBIC * x * x * x)))
+    # With the cube on its own, XLA can fold this into a cuBLASLt matmul.
+    return 0.5 * (1 + jnp.tanh(_GELU_SLOPE * (x + _GELU_CUBIC * x**3)))
 
 
 def _gelu_tanh_gradient(g: Array, z: Array, x: Array) -> Array:

@@ -227,12 +227,3 @@ mlir.register_lowering(_product_p, mlir.lower_fun(_run_on_cpu, multiple_results=
 ad.primitive_jvps[_product_p] = _jvp
 ad.primitive_transposes[_product_p] = _transpose
 batching.primitive_batchers[_product_p] = _batch
-
-
-@jax.custom_jvp
-def cast_earlier(half: jax.Array, wide: jax.Array) -> jax.Array:
-    """`half`, a copy of `wide` made outside a loop, standing in for it with a float32 derivative."""
-    return half.astype(wide.dtype)
-
-
-cast_earlier.defjvp(lambda primals, tangents: (cast_earlier(*primals), tangents[1]))

@@ -84,6 +84,7 @@ class Report(Rendered):
             "Other ops in half", [d for d in precision if "float" in d.choice and not d.multiply_adds]
         )
         yield _folded("Left opaque", [d for d in precision if d.choice == "opaque"])
+        yield _folded("Ops with attributes", self._of("attributes"))
         yield _folded("Patterns", self._of("pattern"))
         yield _folded("Layout", self._of("layout"))
         yield _folded("Kernels", self._of("kernel"))

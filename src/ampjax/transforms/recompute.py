@@ -14,7 +14,7 @@ import jax
 
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.origin import Origin
-from ampjax.core.primitives import ELEMENTWISE, MOVES, TRANSCENDENTALS, names
+from ampjax.core.primitives import ATTRIBUTED_OP, ELEMENTWISE, MOVES, TRANSCENDENTALS, names
 from ampjax.core.walker import evaluate
 from ampjax.policy import Level, Policy
 from ampjax.transforms.precision.program import F32, LARGE
@@ -36,7 +36,7 @@ def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
     if any(node.origin.backward for node in graph.nodes):
         return  # The derivative has been taken, and what remains is the optimizer.
     for node in graph.nodes:
-        for body in node.bodies if node.name in ("scan", "cond", "jit", "shard_map") else ():
+        for body in node.bodies if node.name in ("scan", "cond", "jit", "shard_map", ATTRIBUTED_OP) else ():
             apply(body, policy, seen_from_top(node))
     last_read = {value: i for i, node in enumerate(graph.nodes) for value in node.inputs}
     last_read.update(dict.fromkeys(graph.outputs, len(graph.nodes)))

@@ -10,7 +10,7 @@ from jax.extend.core import jaxprs_in_params
 from ampjax.core import devices
 from ampjax.core.graph import Graph, Node
 from ampjax.core.origin import Decision, Origin
-from ampjax.core.primitives import SUMS
+from ampjax.core.primitives import ATTRIBUTED_OP, SUMS
 from ampjax.transforms.context import Context
 from ampjax.transforms.precision.float8 import float8_products
 from ampjax.transforms.precision.forms import Form, Forms, multiply_adds
@@ -64,6 +64,9 @@ class Plan:
                 yield Decision("precision", node.name, choice, reason, origin, work)
             elif node in self.storage.reasons:
                 yield Decision("precision", node.name, str(dtype), self.storage.reasons[node], origin)
+            elif node.name == ATTRIBUTED_OP:
+                attributes = node.params["attributes"]
+                yield Decision("attributes", attributes.op, repr(attributes), "the call sets them", origin)
             elif _is_opaque(node) and not program.policy[node].decided:
                 yield Decision("precision", node.name, "opaque", "ampjax has no rule for it", origin)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,16 +16,18 @@ from ampjax.core.fused import FusedProduct
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.origin import Origin
 from ampjax.core.primitives import ELEMENTWISE
-from ampjax.core.tracing import from_jaxpr, splice
+from ampjax.core.tracing import from_jaxpr
 from ampjax.core.walker import evaluate
 from ampjax.ops.cpu_dot import bind_fenced
-from ampjax.ops.product import FLOAT8_BACKWARD, FLOAT8_FORWARD, Operand, Product, cast_earlier
+from ampjax.ops.product import FLOAT8_BACKWARD, FLOAT8_FORWARD, Operand, Product
 from ampjax.ops.scaling import lacks_range
 from ampjax.policy import Level, Policy
 from ampjax.transforms.context import Context
+from ampjax.transforms.precision.early_casts import cast_before_loop, gather_in_half
 from ampjax.transforms.precision.forms import Form
 from ampjax.transforms.precision.plan import Plan
 from ampjax.transforms.precision.program import COPIES, F32, operand_positions, operands
+from ampjax.transforms.precision.storage import RETYPABLE_CALLS
 
 _GATHERS = frozenset(
     {"all_gather", "all_gather_invariant", "all_gather_reduced", "reshard", "sharding_constraint"}
@@ -73,7 +75,7 @@ class _Rewriter:
             )
             if in_float32 and (dtype := self._only_read_in(node.output)) is not None:
                 gather = functools.partial(node.primitive.bind, **node.params)
-                node.primitive, node.params = Macro(node.name, _in_transit_as(dtype, gather)), {}
+                node.primitive, node.params = Macro(node.name, gather_in_half(dtype, gather)), {}
         for value, dtype in self._stored.items():
             value.aval = value.aval.update(dtype=dtype, weak_type=False)
 
@@ -111,7 +113,7 @@ class _Rewriter:
     def _input_types(self, node: Node) -> list[tuple[Value, Any]]:
         """Each input of a node, with the type in which the node takes it."""
         types = [self._traced.get(v, v.aval) for v in node.inputs]
-        if node.name in ("scan", "remat2"):
+        if node.name in RETYPABLE_CALLS:
             inside = node.bodies[0].inputs
             types = [
                 v.aval if x in self._stored else t for v, t, x in zip(node.inputs, types, inside, strict=True)
@@ -149,7 +151,7 @@ class _Rewriter:
     def _rewrite_call(self, call: Node, nodes: list[Node]) -> None:
         for body in call.bodies:
             results = None
-            if call.name in ("scan", "remat2"):
+            if call.name in RETYPABLE_CALLS:
                 results = [
                     self._traced.get(inner, inner.aval).update(dtype=outer.dtype, weak_type=False)
                     if outer in self._stored
@@ -158,7 +160,7 @@ class _Rewriter:
                 ]
             self.rewrite(body, results, call)
         for inside, dtype in self._early_casts.get(call, {}).items():
-            _cast_before_loop(call, inside, dtype, nodes)
+            cast_before_loop(call, inside, dtype, nodes)
 
     def _constants_to_cast(self, loop: Node) -> dict[Value, Any]:
         """The constants of a loop that need not be cast on each iteration."""
@@ -235,28 +237,3 @@ def _retype_params(node: Node, dtype: Any) -> None:
         scalars = [v.aval.update(dtype=dtype) for v in combiner.invars]
         retraced = jax.make_jaxpr(lambda *args: evaluate(from_jaxpr(combiner), args))(*scalars)
         node.params = {**node.params, "update_jaxpr": compat.split_consts(retraced)[0]}
-
-
-def _in_transit_as(dtype: Any, gather: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
-    """Gathers a sharded weight in half. Its gradient is still summed across devices in float32."""
-
-    @jax.custom_jvp
-    def gathered(x: Any) -> Any:
-        return gather(x.astype(dtype)).astype(F32)
-
-    gathered.defjvp(lambda primals, tangents: (gathered(*primals), gather(*tangents)))
-    return lambda x: [gathered(x)]
-
-
-def _cast_before_loop(loop: Node, inside: Value, dtype: Any, nodes: list[Node]) -> None:
-    body = loop.bodies[-1]
-    outside = next(old for old, new in calls.loop_constants(loop) if new is inside)
-    (half,) = splice(lambda x: lax.stop_gradient(x).astype(dtype), [outside], loop.origin, nodes)
-    origin = body.nodes[0].origin
-    stand_in = Node.of(_CAST_EARLIER, [], [inside.aval], origin)
-    body.substitute({inside: stand_in.output})
-    stand_in.inputs = [calls.add_loop_constant(loop, half), inside]
-    body.nodes.insert(0, stand_in)
-
-
-_CAST_EARLIER = Macro("cast_earlier", lambda half, wide: [cast_earlier(half, wide)])

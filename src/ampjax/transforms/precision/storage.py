@@ -15,7 +15,7 @@ import numpy as np
 
 from ampjax.core.fused import FusedProduct
 from ampjax.core.graph import Graph, Node, Value
-from ampjax.core.primitives import COMPARISONS, ELEMENTWISE, MOVES, SUMS, names
+from ampjax.core.primitives import ATTRIBUTED_OP, COMPARISONS, ELEMENTWISE, MOVES, SUMS, names
 from ampjax.ops.scaling import lacks_range
 from ampjax.policy import DEFAULT_LISTS, Level
 from ampjax.transforms.precision.forms import Form, Forms
@@ -26,6 +26,7 @@ from ampjax.transforms.precision.sensitivity import Sensitivity
 from ampjax.transforms.precision.streams import stream_additions
 
 BF16 = jnp.dtype("bfloat16")
+RETYPABLE_CALLS = frozenset({"scan", "remat2", ATTRIBUTED_OP})  # Half values may pass in and out.
 
 # Rounding before these is the same as rounding after, and their gradients sum next to nothing.
 _EXACT = MOVES | names("select_n max min neg abs reduce_precision reduce_window_max reduce_window_min")
@@ -219,7 +220,7 @@ def _retypable(call: Node) -> tuple[list[tuple[Value, Value]], list[tuple[Value,
 
     A loop's constants and state stay float32, because their gradients are sums over iterations.
     """
-    if call.name not in ("scan", "remat2"):
+    if call.name not in RETYPABLE_CALLS:
         return [], []
     (body,) = call.bodies
     carried = call.params.get("num_carry", 0)

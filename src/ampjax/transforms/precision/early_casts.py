@@ -1,0 +1,61 @@
+"""Casting a weight before it enters a loop or crosses devices, while its gradient stays float32."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import lax
+
+from ampjax.core import calls, compat
+from ampjax.core.graph import Macro, Node, Value
+from ampjax.core.tracing import splice
+
+
+def gather_in_half(dtype: Any, gather: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
+    @jax.custom_jvp
+    def gathered(x: Any) -> Any:
+        return gather(x.astype(dtype)).astype(x.dtype)
+
+    gathered.defjvp(lambda primals, tangents: (gathered(*primals), gather(*tangents)))
+    return lambda x: [gathered(x)]
+
+
+@jax.custom_jvp
+def _stand_in(half: jax.Array, wide: jax.Array) -> jax.Array:
+    """The value of `half` with the type and derivative of `wide`. XLA cancels the cast against the next."""
+    return half.astype(wide.dtype)
+
+
+_stand_in.defjvp(lambda primals, tangents: (_stand_in(*primals), tangents[1]))
+_STAND_IN = Macro("cast_earlier", lambda half, wide: [_stand_in(half, wide)])
+
+
+def cast_before_loop(loop: Node, inside: Value, dtype: Any, nodes: list[Node]) -> None:
+    """Appends to `nodes` a cast of one of a loop's constants, and makes its body read that."""
+    body = loop.bodies[-1]
+    outside = next(old for old, new in calls.loop_constants(loop) if new is inside)
+    (cast,) = splice(lambda x: lax.stop_gradient(x).astype(dtype), [outside], loop.origin, nodes)
+    half = calls.add_loop_constant(loop, cast)
+    stand_in = Node.of(_STAND_IN, [half, inside], [inside.aval], body.nodes[0].origin)
+    body.substitute({inside: stand_in.output})
+    for node in () if compat.SCAN_HOISTS_INVARIANTS else body.nodes:
+        if node.name == "half_product" and stand_in.output in node.inputs:
+            position = node.inputs.index(stand_in.output)
+            node.primitive = Macro(node.name, functools.partial(_unsaved, node.primitive.fn, position))
+            node.inputs[position] = inside
+            node.inputs.append(half)
+    body.nodes.insert(0, stand_in)
+
+
+def _unsaved(product: Callable[..., Any], position: int, *args: Any) -> Any:
+    """A product whose backward pass reads the loop's constant again, and not a copy from each step."""
+
+    def run(*args: Any) -> Any:
+        *operands, half = args
+        operands[position] = _stand_in(half, operands[position])
+        return product(*operands)
+
+    return jax.checkpoint(run, prevent_cse=False)(*args)
