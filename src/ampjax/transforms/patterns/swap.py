@@ -120,7 +120,7 @@ class Swap:
             self._replace(nodes, new, view, place)
             moved.update(map(program.real.get, nodes))
         first = min(map(scope.positions.__getitem__, moved), default=place.position)
-        stack, seen = [forward], set()
+        stack, seen = [forward], set[Node]()
         while stack:
             node = stack.pop()
             if node in moved or node.effectful:
