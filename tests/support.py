@@ -1,6 +1,10 @@
 """What many tests need: seeded data, errors, and a look at the products in a jaxpr."""
 
 import dataclasses
+import os
+import socket
+import subprocess
+import sys
 from typing import NamedTuple
 
 import jax
@@ -97,3 +101,31 @@ def half_share(decorated, *args):
     """The share of multiply-adds that have half operands."""
     work = [d for d in decisions(decorated, *args) if d.stage == "precision"]
     return sum(d.multiply_adds for d in work if "16" in d.choice) / sum(d.multiply_adds for d in work)
+
+
+def in_two_processes(script, folder):
+    """What a script prints in each process of a `jax.distributed` run on loopback. `me` is 0 or 1 there."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    start = f"""
+import sys, jax
+me = int(sys.argv[1])
+jax.distributed.initialize("{address}", 2, me, cluster_detection_method="deactivate",
+                           coordinator_bind_address="{address}")
+"""
+    processes = [
+        subprocess.Popen(
+            [sys.executable, "-c", start + script, me],
+            env=os.environ
+            | {"AMPJAX_CACHE_DIR": str(folder / me), "JAX_PLATFORMS": "cpu", "PYTHONHASHSEED": me},
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for me in "01"
+    ]
+    try:
+        return [process.communicate(timeout=300)[0] for process in processes]
+    finally:
+        for process in processes:
+            process.kill()

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ampjax import amp, amp_jit
-from tests.support import Draws, op_types, rel_error
+from tests.support import Draws, in_two_processes, op_types, rel_error
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 
@@ -77,3 +77,29 @@ def test_an_explicit_reshard_moves_half():
         assert {t.result for t in op_types(grad, *args, names={"reshard"})} == {"bfloat16", "float32"}
         got, want = grad(*args), jax.jit(jax.grad(fn))(*args)
         assert got.sharding == want.sharding and rel_error(got, want) < 2e-2
+
+
+def test_two_processes_emit_one_program_and_skip_the_same_steps(tmp_path):
+    script = """
+import hashlib, numpy as np, jax.numpy as jnp
+from ampjax import LossScale, amp_jit
+mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+rows = jax.NamedSharding(mesh, jax.P("data"))
+
+def loss(w, x):
+    for _ in range(2):
+        h = jax.nn.standardize(x) @ w
+        x += jax.nn.gelu(jax.nn.softmax(h @ h.mT / 8) @ h) @ w
+    return -jax.nn.log_softmax(x @ w)[..., 0].mean()
+
+step = amp_jit(lambda s, w, x: s.value_and_grad(loss)(w, x)[1:], level="O2", fuse=True)
+scale, w, skipped = LossScale(), np.eye(64, dtype="float32"), []
+for i in range(3):
+    x = np.full((1, 64, 64), np.nan if (i, me) == (1, 1) else 1, "float32")
+    x = jax.make_array_from_process_local_data(rows, x)
+    _, scale = step(scale, w, x)
+    skipped.append(bool(scale.skipped))
+print("result:", skipped, hashlib.sha256(step.lower(scale, w, x).as_text().encode()).hexdigest())
+"""
+    first, second = (output.partition("result: ")[2] for output in in_two_processes(script, tmp_path))
+    assert first == second and first.startswith("[False, True, False]")

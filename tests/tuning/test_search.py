@@ -1,7 +1,3 @@
-import os
-import socket
-import subprocess
-import sys
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +5,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from ampjax.tuning import cache, compile_run, fastest, progress, sample_like, search, time_runs, timer
+from tests.support import in_two_processes
 
 
 @pytest.fixture
@@ -96,11 +93,7 @@ def test_samples_of_every_kind_of_dtype(dtype):
 
 def test_all_processes_follow_the_first(tmp_path):
     script = """
-import sys, jax
 from ampjax.tuning import cache, fastest, search
-me = int(sys.argv[1])
-jax.distributed.initialize(sys.argv[2], 2, me, cluster_detection_method="deactivate",
-                           coordinator_bind_address=sys.argv[2])
 mine = {"a": 1.0 + me, "b": 2.0 - me}
 search.time_runs = lambda runs: {name: [t] * 5 for name, t in mine.items()}
 cache.store(f"known to {me} | a, b", mine)
@@ -109,21 +102,4 @@ def choose():
     print("winners:", *(fastest(p, dict.fromkeys("ab", lambda: print)).winner for p in problems))
 jax.jit(choose)()
 """
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-c", script, me, address],
-            env=os.environ | {"AMPJAX_CACHE_DIR": str(tmp_path / me), "JAX_PLATFORMS": "cpu"},
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for me in "01"
-    ]
-    try:
-        for process in processes:
-            assert "winners: a a a" in process.communicate(timeout=120)[0]
-    finally:
-        for process in processes:
-            process.kill()
+    assert all("winners: a a a" in output for output in in_two_processes(script, tmp_path))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -41,13 +43,15 @@ class Value:
     @property
     def size(self) -> int:
         """The number of elements, with each symbolic dimension taken to be large."""
-        size = 1
-        for dim in self.shape:
-            size *= nominal(dim)
-        return size
+        return _size(self.shape)
 
     def __repr__(self) -> str:
         return f"<{self.op or ('input' if self.const is None else 'const')}: {self.aval.str_short()}>"
+
+
+@functools.lru_cache(4096)
+def _size(shape: tuple[Any, ...]) -> int:
+    return math.prod(map(nominal, shape))
 
 
 def nominal(dim: Any) -> int:
@@ -83,7 +87,6 @@ class Node:
     # Custom derivative rules are traced only if they are used, so their rewrite has to wait too.
     # It is given the rule's graph and its kind: "jvp", "fwd" or "bwd".
     rewrite_rule: Callable[[Graph, str], None] | None = None
-    prepare_rule: Callable[[Graph], None] = lambda graph: None  # Runs first, if there is a `rewrite_rule`.
 
     @classmethod
     def of(

@@ -115,12 +115,12 @@ def _custom_derivative(node: Node, args: list[Any], run: Callable[..., Any]) -> 
     primal, *rules = params.pop("subfuns")
     if node.rewrite_rule:
         kinds = ["jvp"] if node.name == "custom_jvp_call" else ["fwd", "bwd"]
-        rules = [_rewritten(rule, kind, node) for rule, kind in zip(rules, kinds, strict=True)]
+        rules = [_rewritten(rule, kind, node.rewrite_rule) for rule, kind in zip(rules, kinds, strict=True)]
     primal = linear_util.wrap_init(lambda *operands: run(*operands), debug_info=primal.debug_info)
     return node.primitive.bind(*args, subfuns=(primal, *rules), **params)
 
 
-def _rewritten(rule: Any, kind: str, node: Node) -> Any:
+def _rewritten(rule: Any, kind: str, rewrite: Callable[[Graph, str], None]) -> Any:
     """A derivative rule that is traced and rewritten when it is called.
 
     Its arguments and results mix arrays with symbolic zeros and flags, which pass round the trace.
@@ -137,9 +137,7 @@ def _rewritten(rule: Any, kind: str, node: Node) -> Any:
             return [x for x in flat if isinstance(x, jax.Array)]
 
         graph, _ = trace(arrays)
-        assert node.rewrite_rule
-        node.prepare_rule(graph)
-        node.rewrite_rule(graph, kind)
+        rewrite(graph, kind)
         results = iter(evaluate(graph, []))
         return jax.tree.unflatten(trees[0], [next(results) if x is None else x for x in leaves])
 

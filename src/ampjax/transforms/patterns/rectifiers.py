@@ -9,7 +9,6 @@ import jax
 import numpy as np
 
 from ampjax.core import compat
-from ampjax.core.calls import CUSTOM_DERIVATIVES
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.origin import Origin
 from ampjax.core.primitives import names
@@ -38,14 +37,10 @@ def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
     for node, origin in graph.walk(outer):
         if node.name in ("max", "min") and policy.at(origin).level != Level.O0:
             node.primitive = EXTREMA.get(node.primitive, node.primitive)
-        elif node.name not in CUSTOM_DERIVATIVES:
-            continue
         elif _is_epilogue(node, origin) and policy.at(origin).fuses:
             zero = np.float32(0)
             node.inputs.append(Value(jax.typeof(zero), const=zero))
             node.primitive, node.params, node.bodies = _RELU, {}, []
-        else:
-            node.prepare_rule = functools.partial(apply, policy=policy, outer=origin)
 
 
 def _is_epilogue(call: Node, origin: Origin) -> bool:

@@ -23,6 +23,7 @@ from ampjax.ops.product import FLOAT8_BACKWARD, FLOAT8_FORWARD, Operand, Product
 from ampjax.ops.scaling import lacks_range
 from ampjax.policy import Level, Policy
 from ampjax.transforms.context import Context
+from ampjax.transforms.patterns import rectifiers
 from ampjax.transforms.precision.early_casts import cast_before_loop, gather_in_half
 from ampjax.transforms.precision.forms import Form
 from ampjax.transforms.precision.plan import Plan
@@ -59,6 +60,7 @@ def _rewrite_rule(policy: Policy, call: Origin, graph: Graph, kind: str) -> None
     if kind == "bwd":
         call = dataclasses.replace(call, name_stack=call.name_stack.transform("transpose"))
     context = Context(policy)
+    rectifiers.apply(graph, policy, call)
     apply(Plan(graph, context, call), context, in_rule=True)
 
 
