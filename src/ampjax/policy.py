@@ -158,6 +158,7 @@ class Overrides:
     allow: frozenset[str] = frozenset()
     block: frozenset[str] = frozenset()
     lists: OpLists | None = None
+    is_fused_op: bool | None = None
 
     @classmethod
     def parse(cls, level: Any, dtype: Any, allow: Ops, block: Ops, lists: OpLists | None) -> Overrides:
@@ -219,13 +220,16 @@ class Policy:
     matmul: str | None = None
     layout_alone: bool = False  # The user asked for the layout pass itself, so "auto" acts at O0.
     may_measure: bool = True  # False while explaining, which reads the tuning cache and runs nothing.
+    is_fused_op: bool = False  # The plain version of an op that the user called for its fused one.
     decided: bool = False  # Inside another decorated function, whose choices stand.
 
     def overridden(self, new: Overrides | None) -> Policy:
         if self.decided:
             return self
         if new is None:
-            return dataclasses.replace(self, level=Level.O0, layout=None, fuse=False, decided=True)
+            return dataclasses.replace(
+                self, level=Level.O0, layout=None, fuse=False, is_fused_op=False, decided=True
+            )
         return dataclasses.replace(
             self,
             level=new.level or self.level,
@@ -233,6 +237,7 @@ class Policy:
             allow=self.allow - new.block | new.allow,
             block=self.block - new.allow | new.block,
             base_lists=new.lists or self.base_lists,
+            is_fused_op=new.is_fused_op or self.is_fused_op,
         )
 
     def at(self, origin: Origin) -> Policy:
@@ -275,12 +280,20 @@ class Policy:
 
     @property
     def fuses(self) -> bool:
-        return self.level != Level.O0 if self.fuse == "auto" else bool(self.fuse)
+        return self.is_fused_op or (self.level != Level.O0 if self.fuse == "auto" else bool(self.fuse))
 
 
 # Both are part of the key of every jit cache, so that a change retraces.
 _ACTIVE_SCOPES = jax.make_user_context(())
 _CALLER_REWRITES = jax.make_user_context(False)
+
+
+def fused_by_caller() -> contextlib.AbstractContextManager[Any] | None:
+    """A scope in which patterns are swapped at any size, if a decorated caller is there to do so.
+
+    An op can write its plain version inside it, and so leave its precision to that caller's plan.
+    """
+    return jax.named_scope(_Mark.of(Overrides(is_fused_op=True))) if _CALLER_REWRITES.value else None
 
 
 class amp_scope(contextlib.ContextDecorator):

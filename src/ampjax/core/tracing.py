@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -26,6 +27,13 @@ _BODIES = {
     "custom_jvp_call": ("call_jaxpr",),
     "custom_vjp_call": ("call_jaxpr",),
 }
+
+
+@contextlib.contextmanager
+def standard_promotion() -> Iterator[None]:
+    """Round ampjax's own JAX code, to which the user's strict promotion settings do not apply."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,16 +13,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_batching import custom_vmap
 
+from ampjax.core.tracing import standard_promotion
 from ampjax.ops import attention_blockwise as blockwise
 from ampjax.ops import attention_cudnn as cudnn
 from ampjax.ops.attention_formula import Formula
 from ampjax.ops.attention_spec import Axes, Band, Spec, Step, plain
 from ampjax.ops.fused import FusedOp
+from ampjax.policy import fused_by_caller
 
-_FILL = -1e30
+_FILL = -2e38  # Finite, and below the biases that people use as masks.
 _BATCH, _ROW, _HEAD, _GROUP, _DEPTH, _COLUMN, _FEATURE = range(7)
 
 
+@standard_promotion()
 def attention(
     query: jax.Array,
     key: jax.Array,
@@ -89,6 +93,9 @@ def attention(
         dtype=dtype,
         output_dtype=dtype,
     )
+    if dtype == jnp.float32 and (scope := fused_by_caller()):
+        with scope:
+            return plain(spec, *args)
     return (fused_attention(spec) if all(sizes) else functools.partial(plain, spec))(*args)
 
 
@@ -99,7 +106,7 @@ def _sizes(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[int, ...
     if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (query, key, value)):
         raise TypeError(f"attention takes floats, but got {query.dtype}, {key.dtype} and {value.dtype}.")
     (batch, rows, heads, depth), (_, columns, key_heads, features) = query.shape, value.shape
-    if key.shape != (batch, columns, key_heads, depth) or len(value) != batch:
+    if key.shape != (batch, columns, key_heads, depth) or value.shape[0] != batch:
         raise ValueError(
             f"key must have query's batch and depth, and value's batch, length and heads, {shapes}"
         )
@@ -124,9 +131,9 @@ def _band(causal: bool, window: Any) -> Band:
     if window is None:
         return Band(high=0) if causal else Band()
     pair = isinstance(window, Sequence) and len(window) == 2
-    if not pair or not all(isinstance(n, int) and n >= 0 for n in window):
+    if not pair or not all(isinstance(n, numbers.Integral) and n >= 0 for n in window):
         raise ValueError(f"window= takes (left, right), two integers of at least 0, but got {window!r}.")
-    return Band(-window[0], 0 if causal else window[1])
+    return Band(-int(window[0]), 0 if causal else int(window[1]))
 
 
 def fused_attention(spec: Spec) -> FusedOp:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from ampjax import operations
+from ampjax.core.tracing import standard_promotion
 from ampjax.kernels import dispatch
 from ampjax.operations import ActivationDescriptor, Operation
 from ampjax.ops import fusion
@@ -36,6 +37,8 @@ def bias_activation(
     Array([[2., 0.]], dtype=float32)
     """
     apply = _resolve(activation, alpha, beta)
+    if bias is None:
+        raise TypeError("bias_activation needs an array as bias, but got None.")
     _check(x, along_last_axis={"bias": bias})
     return _run(lambda x, bias: apply(_wide(x) + _wide(bias)).astype(x.dtype), (x, bias), fuse)
 
@@ -114,7 +117,7 @@ def _residual_norm(
 
 def _run(fn: Callable[..., Any], args: tuple[Any, ...], fuse: str | bool) -> Any:
     one_of("fuse", fuse, ("auto", True, False))
-    with jax.numpy_rank_promotion("allow"):
+    with standard_promotion():
         return fusion.call(fn, args, {}, fuse) if dispatch.may_use_kernels(fuse) else fn(*args)
 
 

@@ -19,6 +19,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from ampjax.core.graph import CallPrimitive
+from ampjax.core.tracing import standard_promotion
 
 Flags = tuple[bool, ...]
 
@@ -50,6 +51,7 @@ class FusedOp:
         """`forward`, made differentiable. Residuals have no derivative: only `pullback` may read them."""
 
         @jax.custom_jvp
+        @standard_promotion()
         def fused(*args: Any) -> tuple[Any, Any]:
             return self.forward(*args)
 
@@ -63,11 +65,13 @@ class FusedOp:
     def pullback(self, args: Sequence[Any], out: Any, residuals: Any, cotangent: Any, wanted: Flags) -> list:
         """The wanted cotangents from `backward`, made differentiable."""
 
+        @standard_promotion()
         def plain(args: Sequence[Any], cotangent: Any) -> list[Any]:
             out, pull = jax.vjp(_of_some(self.plain, args, wanted), *_chosen(args, wanted))
             return list(pull(_cast_like(cotangent, out)))
 
         @jax.custom_jvp
+        @standard_promotion()
         def fused_pullback(args: Sequence[Any], cotangent: Any, saved: Any) -> list[Any]:
             return _chosen(self.backward(args, *saved, cotangent, wanted), wanted)
 
@@ -86,6 +90,7 @@ class FusedOp:
         results, out_tree = jax.tree.flatten(out)
         floats = tuple(map(_is_float, results))
 
+        @standard_promotion()
         def push(known: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
             args, out, _ = jax.tree.unflatten(known_tree, known)
             _, pushed = jax.jvp(_of_some(self.plain, args, wanted), _chosen(args, wanted), list(tangents))

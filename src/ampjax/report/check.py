@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ampjax.core.tracing import standard_promotion
 from ampjax.core.walker import evaluate
 from ampjax.report import remedy
 from ampjax.report.blame import Blame, Finding
@@ -53,9 +54,11 @@ def check(fn: Any, /, *args: Any, tolerance: float | None = None, **kwargs: Any)
     captured = capture(recipe, given, kwargs)
     if any(isinstance(x, jax.ShapeDtypeStruct | jax.core.Tracer) for x in captured.arrays):
         raise TypeError("check needs real arrays, outside any jit. explain takes shapes alone.")
-    checker = _Checker(_including_gradients(captured), tolerance)
-    report = checker.report(getattr(fn, "__name__", type(recipe.fn).__name__))
-    fix = None if report.ok else checker.search()
+    with standard_promotion():
+        checker = _Checker(_including_gradients(captured), tolerance)
+        report = checker.report(getattr(fn, "__name__", type(recipe.fn).__name__))
+        fix = None if report.ok else checker.search()
+        fixed_errors = checker.trial(fix) if fix else {}
     if fix is None:
         return report
     keep_f32 = (*recipe.policy.keep_f32, *fix)
@@ -64,7 +67,7 @@ def check(fn: Any, /, *args: Any, tolerance: float | None = None, **kwargs: Any)
         report,
         options={"keep_f32": list(keep_f32)},
         fixed=fixed.__get__(given[0]) if len(given) > len(args) else fixed,
-        fixed_errors=checker.trial(fix),
+        fixed_errors=fixed_errors,
     )
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 
 from ampjax.core.graph import Graph
+from ampjax.core.tracing import standard_promotion
 from ampjax.core.walker import evaluate
 from ampjax.layout import choice as layout
 from ampjax.policy import DECIDED
@@ -17,6 +18,7 @@ from ampjax.transforms.context import Context
 Run = Callable[[Graph, Context, Sequence[Any]], Sequence[Any]]
 
 
+@standard_promotion()
 def run(graph: Graph, context: Context, args: Sequence[Any]) -> list[Any]:
     """Rewrites a float32 graph and runs it."""
     rewrite(graph, context)
@@ -24,6 +26,7 @@ def run(graph: Graph, context: Context, args: Sequence[Any]) -> list[Any]:
         return evaluate(graph, args)
 
 
+@standard_promotion()
 def rewrite(graph: Graph, context: Context) -> None:
     """Patterns see the float32 program. Layout needs each convolution's dtype, and changes the graph."""
     patterns.apply(graph, context)

@@ -585,3 +585,21 @@ def matrix_powers():
         np.ones((4, 16), "float32"),
     )
     return fn, jax.device_put(args), "bfloat16", 2e-2
+
+
+@case
+def recomputed_scores():
+    """A hand-written backward rule computes the scores again, and must not round them as a cotangent."""
+
+    @jax.custom_vjp
+    def log_sum(q, k):
+        return jax.nn.logsumexp(q @ k.T, -1)
+
+    def backward(saved, g):
+        q, k, total = saved
+        weights = jnp.exp(q @ k.T - total[:, None]) * g[:, None]
+        return weights @ k, weights.T @ q
+
+    log_sum.defvjp(lambda q, k: (total := log_sum(q, k), (q, k, total)), backward)
+    args = np.round(16 * Draws(48).normal(2, 128, 32)) / 8
+    return jax.grad(lambda q, k: log_sum(q, k).sum(), (0, 1)), jax.device_put(tuple(args)), "bfloat16", 1e-2

@@ -44,6 +44,7 @@ def apply(body: Callable[..., Any], attributes: Attributes, options: tuple[Any, 
         )
 
 
+@tracing.standard_promotion()
 def _call(fn: Callable[..., Any], attributes: Attributes, *args: Any) -> Any:
     jaxpr, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     results = op_p.bind(*jax.tree.leaves(args), attributes=attributes, jaxpr=jaxpr)

@@ -59,6 +59,8 @@ def along(name: str, scales: tuple[float, ...], shape: Sequence[int], axis: int)
     """A list of scales, shaped to broadcast along `axis` of an array."""
     if len(scales) == 1:
         return scales[0]
+    if shape and not -len(shape) <= axis < len(shape):
+        raise ValueError(f"axis={axis} is out of range for an array of shape {tuple(shape)}.")
     channels = shape[axis] if shape else 1
     if len(scales) != channels:
         raise ValueError(

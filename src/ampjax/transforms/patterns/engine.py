@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ampjax.core import calls
 from ampjax.core.graph import Graph, Value
@@ -36,7 +37,9 @@ def run(patterns: Sequence[Pattern], graph: Graph, context: Context) -> None:
                 continue
             tried.add(term)  # What remat recomputes is swapped along with the original.
             try:
-                match = pattern.match(program, node, policy)
+                match = pattern.match(
+                    program, node, replace(policy, fuse=True) if policy.is_fused_op else policy
+                )
                 if not match or not any(program.equals(program.views[v].term) for v in match.hidden):
                     continue
                 matched = True

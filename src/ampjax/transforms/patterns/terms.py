@@ -192,7 +192,9 @@ class _Identity:
 
 def _key(param: Any) -> Hashable:
     if isinstance(param, dict):
-        return tuple((k, _key(param[k])) for k in sorted(param, key=str))
+        # A scatter's combiner is a few equations, and another object each time that JAX's cache misses.
+        keys = sorted(param, key=str)
+        return tuple((k, str(param[k]) if k == "update_jaxpr" else _key(param[k])) for k in keys)
     if isinstance(param, list | tuple):
         return tuple(map(_key, param))
     try:

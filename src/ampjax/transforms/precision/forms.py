@@ -113,6 +113,8 @@ class Forms(dict[Node, Choice]):
         choice = self[twin] if twin else self._judged(node)
         if choice.form == Form.FLOAT32 or node not in self._program.backward:
             return choice
+        if reason := _reason(self._sensitivity.wide, node.outputs):
+            return Choice(Form.WIDE_RESULT, reason)
         if lacks_range(self._program.policy[node].dtype):
             return Choice(Form.WIDE_RESULT, "it is a gradient, scaled for float16")
         if twin and not isinstance(node.primitive, FusedProduct):

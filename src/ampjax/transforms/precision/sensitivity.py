@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import jax.numpy as jnp
 
 from ampjax.core.graph import Node, Value, nominal
-from ampjax.core.primitives import names
+from ampjax.core.primitives import ATTRIBUTED_OP, names
 from ampjax.transforms.precision.cancellation import cancelling_results
 from ampjax.transforms.precision.operands import fragile_operands
 from ampjax.transforms.precision.program import COPIES, Program, is_float, is_product, operands
@@ -38,8 +38,13 @@ class Sensitivity:
         self._program, self._roles = program, roles
         exact: dict[str, list[Value]] = defaultdict(list)
         wide: dict[str, list[Value]] = defaultdict(list)
-        for node in filter(roles.in_forward_pass, program.nodes):
-            if not any(map(is_float, node.inputs)):
+        for call in program.calls:
+            if call.name == ATTRIBUTED_OP and call.params["attributes"]["force_fp32_output"]:
+                wide["force_fp32_output is set"] += call.outputs if call not in program.backward else []
+        for node in program.nodes:
+            # A backward pass is linear, so these show that a custom rule recomputes its forward pass.
+            recomputes = node in program.backward and node.name in _EXPONENTIALS | _PERIODIC
+            if not (roles.in_forward_pass(node) or recomputes) or not any(map(is_float, node.inputs)):
                 continue
             if reason := self._needs_exact_operand(node):
                 exact[reason] += node.inputs
@@ -104,7 +109,7 @@ class Sensitivity:
 
     def _to_nearest_products(self, seeds: dict[str, list[Value]]) -> dict[Value, str]:
         def passes(node: Node) -> bool:
-            return not is_product(node) and self._roles.in_forward_pass(node)
+            return not is_product(node) and node not in self._roles.optimizer
 
         def is_new(value: Value) -> bool:
             return is_float(value) and value not in found
