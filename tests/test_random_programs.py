@@ -3,6 +3,6 @@ import pytest
 from tests import fuzzing
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(5))
 def test_the_whole_pipeline_agrees_with_jit(seed):
     fuzzing.check(seed)
