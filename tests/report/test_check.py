@@ -28,6 +28,7 @@ def code_at(finding):
         ("square_overflow", "overflow", "h**2"),
         ("gradient_underflow", "underflow", "loss_weight *"),
         ("one_pass_variance", "drift", "variance ="),
+        ("router_argmax", "drift", "jnp.argmax"),
         ("embedding_grad_scatter", "drift", "table[tokens]"),
     ],
 )

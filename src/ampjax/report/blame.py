@@ -38,6 +38,11 @@ class _Site:
     dtype: Any
 
 
+def _error(got: Probe, want: Probe) -> float:
+    """A wrong index spoils its whole row, so a share of mismatches counts as its root, as in an L2 norm."""
+    return error([got], [want]) ** (0.5 if want.exact else 1)
+
+
 class Blame:
     """Made from the float32 program before it is rewritten. The rewrite keeps its `Value`s."""
 
@@ -54,7 +59,7 @@ class Blame:
     def compare(self, got: Mapping[Value, list[Probe]], want: Mapping[Value, list[Probe]]) -> None:
         self._got, self._want = got, want
         self.errors = {
-            value: max(error([g], [w]) for g, w in zip(got[value], want[value], strict=False))
+            value: max(_error(g, w) for g, w in zip(got[value], want[value], strict=False))
             for value in self._sites
             if value in got and value in want
         }
