@@ -180,3 +180,8 @@ def test_a_state_is_plain_data():
 def test_a_decorated_module_takes_in_shardings():
     linear, device = nnx.Linear(32, 32, rngs=nnx.Rngs(0)), jax.sharding.SingleDeviceSharding(jax.devices()[0])
     assert rel_error(amp_jit(linear, in_shardings=device)(X), linear(X)) < 1e-2
+
+
+def test_an_equinox_module_without_arrays_can_be_static():
+    run = amp_jit(lambda dropout, x: dropout(x, key=jax.random.key(0)), static_argnums=0)
+    assert (run(eqx.nn.Dropout(0.5), X) == 0).any()

@@ -23,7 +23,7 @@ _TAG = "ampjax"
 class _Partitioned:
     """An Equinox module with leaves that are not arrays."""
 
-    arrays: list[Any]
+    arrays: tuple[Any, ...]
     structure: Any = dataclasses.field(metadata={"static": True})
     # The position, type and value of each other leaf. 1 and True are equal, but must not share a trace.
     others: tuple[tuple[int, type, Any], ...] = dataclasses.field(metadata={"static": True})
@@ -38,7 +38,7 @@ class _Partitioned:
                 arrays.append(x)
             else:
                 others.append((i, kind, x))
-        return cls(arrays, structure, tuple(others)) if others else module
+        return cls(tuple(arrays), structure, tuple(others)) if others else module
 
     def module(self) -> Any:
         leaves = list(self.arrays)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from ampjax.core.graph import Graph
 from ampjax.core.tracing import trace
 from ampjax.core.walker import evaluate
-from ampjax.transforms.precision.program import is_float
+from ampjax.transforms.precision.program import is_inexact
 from ampjax.transforms.recompute import is_cheap
 
 
@@ -19,18 +19,18 @@ def with_backward_pass(graph: Graph) -> Graph | None:
 
     The cotangents are fixed random numbers, of the size that a mean over each result would give.
     """
-    differentiable = [i for i, v in enumerate(graph.inputs) if is_float(v)]
+    differentiable = [i for i, v in enumerate(graph.inputs) if is_inexact(v)]
 
     def run(*args: Any) -> list[Any]:
         def forward(*floats: Any) -> tuple[list[Any], list[Any]]:
             given = dict(zip(differentiable, floats, strict=True))
             results = evaluate(graph, [given.get(i, x) for i, x in enumerate(args)])
-            return [x for x, v in zip(results, graph.outputs, strict=True) if is_float(v)], results
+            return [x for x, v in zip(results, graph.outputs, strict=True) if is_inexact(v)], results
 
         floats, pullback, results = jax.vjp(forward, *(args[i] for i in differentiable), has_aux=True)
         return [*results, *pullback([_cotangent(x) for x in floats])]
 
-    if not differentiable or not any(map(is_float, graph.outputs)):
+    if not differentiable or not any(map(is_inexact, graph.outputs)):
         return None
     try:
         return trace(run, *(v.aval for v in graph.inputs))[0]

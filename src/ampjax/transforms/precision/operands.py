@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from ampjax.core.graph import Node, Value, nominal
 from ampjax.core.primitives import names
-from ampjax.transforms.precision.program import COPIES, Program, is_float
+from ampjax.transforms.precision.program import COPIES, Program, is_inexact
 from ampjax.transforms.precision.roles import Roles
 
 _KEEPS_MAGNITUDE = COPIES | names("add sub add_any neg")
@@ -39,7 +39,7 @@ def fragile_operands(program: Program, roles: Roles) -> dict[Value, str]:
 
 
 def _makes_whole_numbers(program: Program, node: Node) -> bool:
-    if node.name not in ("iota", "convert_element_type") or not is_float(node.output):
+    if node.name not in ("iota", "convert_element_type") or not is_inexact(node.output):
         return False
     if node.name == "iota":
         return True

@@ -39,7 +39,7 @@ def operands(product: Node) -> list[Value]:
     return [product.inputs[i] for i in operand_positions(product)]
 
 
-def is_float(value: Value) -> bool:
+def is_inexact(value: Value) -> bool:
     return value.dtype is not None and jnp.issubdtype(value.dtype, jnp.inexact)
 
 

@@ -11,7 +11,7 @@ from ampjax.core.graph import Node, Value, nominal
 from ampjax.core.primitives import ATTRIBUTED_OP, names
 from ampjax.transforms.precision.cancellation import cancelling_results
 from ampjax.transforms.precision.operands import fragile_operands
-from ampjax.transforms.precision.program import COPIES, Program, is_float, is_product, operands
+from ampjax.transforms.precision.program import COPIES, Program, is_inexact, is_product, operands
 from ampjax.transforms.precision.recurrences import linear_recurrences
 from ampjax.transforms.precision.roles import Roles
 
@@ -44,7 +44,7 @@ class Sensitivity:
         for node in program.nodes:
             # A backward pass is linear, so these show that a custom rule recomputes its forward pass.
             recomputes = node in program.backward and node.name in _EXPONENTIALS | _PERIODIC
-            if not (roles.in_forward_pass(node) or recomputes) or not any(map(is_float, node.inputs)):
+            if not (roles.in_forward_pass(node) or recomputes) or not any(map(is_inexact, node.inputs)):
                 continue
             if reason := self._needs_exact_operand(node):
                 exact[reason] += node.inputs
@@ -97,7 +97,7 @@ class Sensitivity:
 
     def _routes(self, selection: Node) -> bool:
         """Whether its indices pick further data, as against being returned or counted."""
-        indices = [v for v in selection.outputs if not is_float(v)]
+        indices = [v for v in selection.outputs if not is_inexact(v)]
         if not indices:
             return False
         params, scores = selection.params, selection.inputs[0]
@@ -105,14 +105,14 @@ class Sensitivity:
         if nominal(scores.shape[axis]) > _WIDEST_ROUTER:
             return False
         reached = self._program.downstream(indices, self._roles.in_forward_pass)
-        return any(is_float(v) and v.size > indices[0].size for v in reached)
+        return any(is_inexact(v) and v.size > indices[0].size for v in reached)
 
     def _to_nearest_products(self, seeds: dict[str, list[Value]]) -> dict[Value, str]:
         def passes(node: Node) -> bool:
             return not is_product(node) and node not in self._roles.optimizer
 
         def is_new(value: Value) -> bool:
-            return is_float(value) and value not in found
+            return is_inexact(value) and value not in found
 
         found: dict[Value, str] = {}
         for reason, values in seeds.items():

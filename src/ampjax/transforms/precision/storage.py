@@ -20,7 +20,7 @@ from ampjax.ops.scaling import lacks_range
 from ampjax.policy import DEFAULT_LISTS, Level
 from ampjax.transforms.precision.forms import Form, Forms
 from ampjax.transforms.precision.overrides import UserChoices
-from ampjax.transforms.precision.program import COPIES, F32, LARGE, Program, is_float, operands
+from ampjax.transforms.precision.program import COPIES, F32, LARGE, Program, is_inexact, operands
 from ampjax.transforms.precision.roles import Roles
 from ampjax.transforms.precision.sensitivity import Sensitivity
 from ampjax.transforms.precision.streams import stream_additions
@@ -48,8 +48,8 @@ class Storage:
         self.reasons: dict[Node, str] = {}
         # `x == max(x)` must see one rounding on both sides, and XLA may skip any that it likes.
         equated = [v for node in program.nodes if node.name in ("eq", "ne") for v in node.inputs]
-        self._equated = program.upstream(filter(is_float, equated), lambda node: node.name in COPIES)
-        floats = [v for node in program.nodes for v in node.inputs if _is_given(program, v) and is_float(v)]
+        self._equated = program.upstream(filter(is_inexact, equated), lambda node: node.name in COPIES)
+        floats = [v for node in program.nodes for v in node.inputs if _is_given(program, v) and is_inexact(v)]
         self._variable = set(program.downstream(floats, lambda node: True))
 
         half_operands = [v for node in forms if self._takes_bfloat16(node) for v in operands(node)]
