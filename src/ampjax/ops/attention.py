@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import math
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 
@@ -131,7 +131,7 @@ def _band(causal: bool, window: Any) -> Band:
     if window is None:
         return Band(high=0) if causal else Band()
     pair = isinstance(window, Sequence) and len(window) == 2
-    if not pair or not all(isinstance(n, numbers.Integral) and n >= 0 for n in window):
+    if not pair or not all(isinstance(n, int | np.integer) and n >= 0 for n in window):
         raise ValueError(f"window= takes (left, right), two integers of at least 0, but got {window!r}.")
     return Band(-int(window[0]), 0 if causal else int(window[1]))
 
