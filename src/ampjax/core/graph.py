@@ -120,7 +120,7 @@ class Graph:
     def walk(self, outer: Origin | None = None) -> Iterator[tuple[Node, Origin]]:
         """Every node at every depth, a call before its bodies, with its origin seen from the top."""
         for node in self.nodes:
-            origin = node.origin.within(outer) if outer else node.origin
+            origin = node.origin.within(outer)
             yield node, origin
             for body in node.bodies:
                 yield from body.walk(origin)

@@ -24,8 +24,10 @@ class Origin:
     name_stack: Any
     context: Any
 
-    def within(self, outer: Origin) -> Origin:
+    def within(self, outer: Origin | None) -> Origin:
         """This origin as the caller of `outer` sees it: name stacks are relative to their jaxpr."""
+        if outer is None:
+            return self
         return Origin(self.traceback, outer.name_stack + self.name_stack, self.context)
 
     @property

@@ -24,7 +24,7 @@ def as_matmuls(graph: Graph, allowed: Callable[[Origin], bool], outer: Origin | 
     results: dict[Value, Value] = {}
     nodes: list[Node] = []
     for node in graph.nodes:
-        origin = node.origin.within(outer) if outer else node.origin
+        origin = node.origin.within(outer)
         for body in node.bodies:
             replaced |= as_matmuls(body, allowed, origin)
         if convolution.is_convolution(node) and (matmul := _matmul(node)) and allowed(origin):

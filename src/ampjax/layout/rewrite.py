@@ -66,7 +66,7 @@ def _has_transpose(graph: Graph) -> bool:
 
 def _prepare(graph: Graph, request: Request, outer: Origin | None) -> None:
     def origin(node: Node) -> Origin:
-        return node.origin.within(outer) if outer else node.origin
+        return node.origin.within(outer)
 
     graph.prune()  # A dead reader would pull its operand back to the written order.
     unmerge(graph, lambda node: request.acts_at(origin(node)))

@@ -91,7 +91,7 @@ class Sites:
     def _visit(self, graph: Graph, outer: Origin | None, trips: int) -> None:
         flattens = flatten.Flattens(graph)
         for node in graph.nodes:
-            origin = node.origin.within(outer) if outer else node.origin
+            origin = node.origin.within(outer)
             acts = self.request.acts_at(origin)
             if acts and node.primitive is lax.transpose_p:
                 source, axes = self.source(node.inputs[0])

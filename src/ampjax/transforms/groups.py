@@ -39,7 +39,7 @@ def _switch_off_if_asked(node: Node, origin: Origin, context: Context) -> None:
 
 def _swap_groups(graph: Graph, outer: Origin | None, context: Context) -> None:
     def origin_of(node: Node) -> Origin:
-        return node.origin.within(outer) if outer else node.origin
+        return node.origin.within(outer)
 
     def wanted(node: Node) -> bool:
         return node.primitive is not kernel_call.kernel_p and context.policy.at(origin_of(node)).fuses

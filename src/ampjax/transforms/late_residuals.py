@@ -25,7 +25,7 @@ from ampjax.transforms.recompute import is_cheap
 def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
     if jax.default_backend() != "cpu":
         return
-    origins = {node: node.origin.within(outer) if outer else node.origin for node in graph.nodes}
+    origins = {node: node.origin.within(outer) for node in graph.nodes}
     for node in graph.nodes:
         for body in node.bodies if node.name in ("scan", "while", "cond", "jit") else ():
             apply(body, policy, origins[node])

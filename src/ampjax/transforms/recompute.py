@@ -26,18 +26,15 @@ _LEAVES_RESIDUALS = TRANSCENDENTALS | names("mul div tanh logistic max min abs")
 
 
 def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
-    def seen_from_top(node: Node) -> Origin:
-        return node.origin.within(outer) if outer else node.origin
-
     def recomputable(node: Node) -> bool:
-        origin = seen_from_top(node)
+        origin = node.origin.within(outer)
         return is_cheap(node) and not origin.differentiated and policy.at(origin).level == Level.O2
 
     if any(node.origin.backward for node in graph.nodes):
         return  # The derivative has been taken, and what remains is the optimizer.
     for node in graph.nodes:
         for body in node.bodies if node.name in ("scan", "cond", "jit", "shard_map", ATTRIBUTED_OP) else ():
-            apply(body, policy, seen_from_top(node))
+            apply(body, policy, node.origin.within(outer))
     last_read = {value: i for i, node in enumerate(graph.nodes) for value in node.inputs}
     last_read.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
     for node in filter(_widens, graph.nodes):

@@ -1,12 +1,13 @@
 """Which values are stored in half, and which ops besides products run in half.
 
-At O1 and O2 an op runs in half only if that is the same as float32 arithmetic on stored values
-followed by one rounding. It matters that it does: XLA removes a cast to half that is followed by
+At O1 and O2 only exact ops run in half, and at O2 the additions of a residual stream or a bias, which
+round their operands too. It matters that they do: XLA removes a cast to half that is followed by
 a cast back, so only a value that a half op makes or reads is really stored in half.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -49,14 +50,19 @@ class Storage:
         # `x == max(x)` must see one rounding on both sides, and XLA may skip any that it likes.
         equated = [v for node in program.nodes if node.name in ("eq", "ne") for v in node.inputs]
         self._equated = program.upstream(filter(is_inexact, equated), lambda node: node.name in COPIES)
-        floats = [v for node in program.nodes for v in node.inputs if _is_given(program, v) and is_inexact(v)]
-        self._variable = set(program.downstream(floats, lambda node: True))
 
         half_operands = [v for node in forms if self._takes_bfloat16(node) for v in operands(node)]
         for node in stream_additions(program, half_operands, self._may_round):
             self._run_in_half(node, BF16, "it adds to a residual stream")
         self._narrow_for_consumers(program.graph, set(program.graph.outputs))
         self._follow_inputs(program.graph)
+
+    @functools.cached_property
+    def _variable(self) -> set[Value]:
+        """What depends on a float argument. Only O3 asks."""
+        program = self._program
+        floats = [v for node in program.nodes for v in node.inputs if _is_given(program, v) and is_inexact(v)]
+        return set(program.downstream(floats, lambda node: True))
 
     def _takes_bfloat16(self, product: Node) -> bool:
         return self._forms[product].form != Form.FLOAT32 and self._program.policy[product].dtype == BF16
@@ -111,14 +117,10 @@ class Storage:
             if target in needed_wide and call.name == "scan" and self._is_saved_factor(call, target):
                 self.stored[target] = BF16
                 self.reasons[call] = "it saves activations for the backward pass"
-            elif (
-                target not in needed_wide
-                and self._at_o2(call)
-                and self._is_worth_rounding(target, needed_wide)
-            ):
-                self.stored.update({target: BF16} if target.dtype == F32 else {})
             elif target in needed_wide:
                 needed_wide.add(source)
+            elif target.dtype == F32 and self._at_o2(call) and self._is_worth_rounding(target, needed_wide):
+                self.stored[target] = BF16
         for body in call.bodies:
             needed_wide.update(body.outputs[: len(body.outputs) - len(out_of)])
             self._narrow_for_consumers(body, needed_wide)
