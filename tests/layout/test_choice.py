@@ -117,9 +117,10 @@ def test_decisions():
         ("tpu", None, True, None),
     ],
 )
-def test_the_rule_for_each_device(platform, capability, half, layout):
+def test_the_rule_for_each_device(monkeypatch, platform, capability, half, layout):
     device = types.SimpleNamespace(platform=platform, compute_capability=capability)
-    assert choice.device_rule(device, half)[0] == layout
+    monkeypatch.setattr(choice.devices, "target", lambda: device)
+    assert choice.device_rule(half)[0] == layout
 
 
 @pytest.mark.parametrize(("winner", "axis"), [("NHWC", 3), ("NCHW", 1)])

@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ampjax import amp, amp_jit, amp_scope, ops
-from ampjax.core import tracing, walker
+from ampjax.core import devices, tracing, walker
 from ampjax.core.graph import Macro
 from ampjax.kernels import dispatch, grouping
 from ampjax.kernels.group import Kind
@@ -245,7 +245,7 @@ def test_another_gpu_gets_no_kernel(monkeypatch):
     class A100:
         platform, compute_capability, device_kind = "gpu", "8.0", "NVIDIA A100"
 
-    monkeypatch.setattr(jax, "local_devices", lambda: [A100])
+    monkeypatch.setattr(devices, "target", lambda: A100)
     (decision,) = decisions_of(gate, *GATE)
     assert decision.choice == "XLA" and "NVIDIA A100" in decision.reason
 

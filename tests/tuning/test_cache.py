@@ -76,7 +76,7 @@ def test_processes_writing_at_once_lose_nothing():
     script = """
 import sys
 from ampjax.tuning import cache
-cache.device()
+cache.devices.target()
 print(flush=True), input()
 for i in range(100):
     cache.store(f"{sys.argv[1]}{i}", {"a": 1.0})

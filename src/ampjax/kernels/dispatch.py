@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
+from ampjax.core import devices
 from ampjax.kernels import tiling
 from ampjax.kernels.group import Group, Kind
 from ampjax.kernels.tiling import Declined
@@ -52,9 +52,9 @@ def check_tensors(kind: Kind, tensors: Sequence[TensorDescriptor], fuse: str | b
 
 def check_device() -> None:
     """With no GPU in sight the kernel is staged, since the program may be lowered for one."""
-    for device in jax.local_devices():
-        if device.platform == "gpu" and not str(device.compute_capability).startswith("9."):
-            raise Declined(f"the kernels are for Hopper GPUs, and this is {device.device_kind}")
+    device = devices.target()
+    if device.platform == "gpu" and int(devices.cuda_capability() or 0) != 9:
+        raise Declined(f"the kernels are for Hopper GPUs, and this is {device.device_kind}")
 
 
 def _is_partitioned(aval: Any) -> bool:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import Any
 
+from ampjax.core import devices
 from ampjax.core.graph import Graph, Node
 from ampjax.core.origin import Decision, Origin
 from ampjax.layout import convolution
@@ -15,7 +15,6 @@ from ampjax.layout.pointwise import as_matmuls
 from ampjax.layout.rewrite import relayout
 from ampjax.layout.sites import Request
 from ampjax.policy import Level, Policy
-from ampjax.tuning import cache
 
 
 def apply(
@@ -35,7 +34,7 @@ def apply(
     request = Request({}, _scope_test(policy))
     if not (found := request.convolutions(graph)):
         return False
-    on_cpu = cache.device().platform == "cpu"
+    on_cpu = devices.on_cpu()
 
     def use_matmuls(graph: Graph) -> set[Node]:
         # Only at O0: at the other levels, convolutions and matmuls have different rules of precision.
@@ -105,18 +104,19 @@ def _choose(
             note = f"not measured, as {error}; "
             if policy.may_measure:
                 warnings.warn(f'layout="measure" falls back to "auto", as {error}.', stacklevel=2)
-    layout, reason = device_rule(cache.device(), any(halves))
+    layout, reason = device_rule(any(halves))
     return dict.fromkeys(convolution.KINDS, layout) if layout else {}, note + reason
 
 
-def device_rule(device: Any, half: bool) -> tuple[str | None, str]:
+def device_rule(half: bool) -> tuple[str | None, str]:
     """What "auto" does, and why. docs/layout.md has the evidence."""
+    device = devices.target()
     if device.platform == "cpu":
         return "NHWC", "XLA's CPU convolutions are channels last"
     if device.platform != "gpu":
         return None, f"no rule has been measured on a {device.platform}"
     if half:
         return "NHWC", "tensor cores read half convolutions channels last"
-    if str(device.compute_capability).partition(".")[0] in map(str, range(9, 20)):
+    if (devices.cuda_capability() or 0) >= 9:
         return "NHWC", "XLA runs float32 convolutions channels last from Hopper on"
     return None, "XLA picks the layout of float32 convolutions on this GPU"

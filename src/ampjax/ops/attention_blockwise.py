@@ -18,13 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ampjax.core import devices
 from ampjax.ops.attention_spec import Parts, Spec
 from ampjax.ops.scaling import lacks_range, scaled
 
 
 def block_size() -> int:
     """A CPU wants its blocks in cache. An accelerator wants few launches."""
-    return 128 if jax.default_backend() == "cpu" else 512
+    return 128 if devices.on_cpu() else 512
 
 
 class _Span(NamedTuple):

@@ -15,7 +15,7 @@ from jax import lax
 # `jax.nn` rounds the kernel's statistics to half, and does not say beforehand what cuDNN takes.
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
-from ampjax.core import tracing, walker
+from ampjax.core import devices, tracing, walker
 from ampjax.ops import attention_blockwise as blockwise
 from ampjax.ops.attention_sharding import KEYS, QUERIES, ROWS, SCORES, partitioned
 from ampjax.ops.attention_spec import MASKED, Axes, Band, Spec, Step
@@ -34,7 +34,7 @@ def why_not(spec: Spec) -> str | None:
         version = cudnn.check_cudnn_version()
     except RuntimeError:
         return "cuDNN is not installed"
-    if any(d.platform == "gpu" and float(d.compute_capability) < 8 for d in jax.local_devices()):
+    if (devices.cuda_capability() or 8) < 8:
         return "cuDNN's attention needs an Ampere or later GPU"
     if spec.dtype not in (jnp.bfloat16, jnp.float16):
         return "cuDNN needs half operands"

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ampjax.core import devices
 from ampjax.ops.cpu_dot import bind_fenced, contraction_last
 from ampjax.ops.scaling import lacks_range, scaled
 
@@ -20,7 +21,7 @@ _ALIGNMENT = 128  # A GPU's matmul is several times slower at an odd width.
 
 def chunk_count(tokens: int, words: int) -> int:
     """Each chunk adds to the whole of the weight's gradient, and costs an accelerator some launches."""
-    if jax.default_backend() == "cpu":
+    if devices.on_cpu():
         return max(tokens // max(256, 2**22 // words), 1)
     return next((count for count in (1, 2, 4) if tokens * words <= count * 2**27), 8)
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from ampjax.core import devices
 from ampjax.core.graph import Graph, Node, Value
 from ampjax.core.origin import Origin
 from ampjax.core.primitives import COMPARISONS
@@ -23,7 +24,7 @@ from ampjax.transforms.recompute import is_cheap
 
 
 def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
-    if jax.default_backend() != "cpu":
+    if not devices.on_cpu():
         return
     origins = {node: node.origin.within(outer) for node in graph.nodes}
     for node in graph.nodes:

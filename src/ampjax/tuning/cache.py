@@ -16,6 +16,8 @@ import filelock
 import jax
 import platformdirs
 
+from ampjax.core import devices
+
 VERSION = 1
 _LOCK_SECONDS = 10
 
@@ -29,12 +31,6 @@ def path() -> Path | None:
     """The cache file, or None if it is turned off."""
     folder = os.environ.get("AMPJAX_CACHE_DIR") or platformdirs.user_cache_dir("ampjax")
     return None if folder == "off" else Path(folder).expanduser() / f"tuning-v{VERSION}.json"
-
-
-def device() -> Any:
-    """The device that candidates are timed on."""
-    default = jax.default_device.value
-    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
 
 
 def load(problem: str) -> Seconds | None:
@@ -78,7 +74,7 @@ def store(problem: str, seconds: Seconds) -> None:
 
 
 def _key(problem: str) -> str:
-    return f"{device().device_kind} | jax {jax.__version__} | {problem}"
+    return f"{devices.target().device_kind} | jax {jax.__version__} | {problem}"
 
 
 def _read(file: Path) -> dict[str, Seconds]:

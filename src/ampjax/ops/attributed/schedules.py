@@ -16,13 +16,12 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from ampjax import tuning
-from ampjax.core import tracing, walker
+from ampjax.core import devices, tracing, walker
 from ampjax.core.graph import Node
 from ampjax.core.primitives import contraction
 from ampjax.operations import ActivationDescriptor, TensorDescriptor
 from ampjax.ops.attributed import gemm
 from ampjax.ops.attributed.checker import Activation, Attributes
-from ampjax.tuning import cache
 
 _USES_LIBRARY = {"cpu": "use_mkldnn", "cuda": "use_cudnn"}
 _DEVICE_PLATFORM = {"cpu": "cpu", "cuda": "gpu"}
@@ -66,7 +65,7 @@ def run(platform: str | None, *args: Any, attributes: Attributes, jaxpr: Any) ->
         if node.name != "conv_general_dilated" or not all(v.size for v in (*node.inputs, node.output)):
             return walker.bind(node, operands, step)
         names = _candidates(node, attributes, platform)
-        searches = attributes["exhaustive_search"] and cache.device().platform == _DEVICE_PLATFORM[platform]
+        searches = attributes["exhaustive_search"] and devices.target().platform == _DEVICE_PLATFORM[platform]
         name = _search(node, attributes, names) if searches else names[0]
         return [SCHEDULES[name](operands[0], operands[1], node.params)]
 
