@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from ampjax.core import devices
 from benchmarks.models import ConvNorm, Decoder, ResNet
 from benchmarks.workloads import Batch, State, Workload
 
@@ -37,8 +38,13 @@ def hand_tuned_batch(workload: Workload, batch: Batch) -> Batch:
     return inputs, labels
 
 
+def hand_tuned_state(workload: Workload, state: State) -> State:
+    folds = isinstance(workload.model, ResNet) and not workload.train
+    return fold_batch_norm(workload.model, state) if folds else state
+
+
 def library_attention(q: Array, k: Array, v: Array, *, causal: bool) -> Array:
-    on_gpu = jax.default_backend() == "gpu"
+    on_gpu = devices.target().platform == "gpu"
     return jax.nn.dot_product_attention(
         q, k, v, is_causal=causal, implementation="cudnn" if on_gpu else "xla"
     )

@@ -1,0 +1,57 @@
+"""Compiles for an H100 on a machine with no GPU. It needs the `cuda` extra and `JAX_PLATFORMS=cpu`."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
+from jax.experimental import topologies
+
+from ampjax.core import devices
+
+_H100 = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+runtime_version { major: 12 minor: 9 }
+dnn_version_info { major: 9 minor: 29 }
+gpu_device_info {
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132  fpus_per_core: 128  clock_rate_ghz: 1.98
+  device_memory_size: 84929347584  memory_bandwidth: 3352320000000  l2_cache_size: 52428800
+  threads_per_warp: 32  threads_per_block_limit: 1024  threads_per_core_limit: 2048
+  registers_per_block_limit: 65536  registers_per_core_limit: 65536
+  shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448  shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
+}
+"""
+# Autotuning needs the card. Every matmul goes to cuBLAS, in place of a choice between it and Triton.
+OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+
+
+@functools.cache
+def cards(count: int = 1) -> list[Any]:
+    """Devices that can be compiled for, and not run on."""
+    return topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology=f"1x1x{count}").devices
+
+
+@contextlib.contextmanager
+def as_target() -> Iterator[None]:
+    """Makes ampjax, and JAX's checks for cuDNN, choose as they would beside the card."""
+    card = cards()[0]
+    with (
+        mock.patch.object(devices, "target", lambda: card),
+        mock.patch.object(cudnn, "check_compute_capability", lambda needed: float(needed) <= 9),
+        mock.patch.object(cudnn, "is_cuda_compute_capability_equal", lambda other: other == "9.0"),
+    ):
+        yield
+
+
+def compile_for_card(jitted: Callable[..., Any], *args: Any) -> jax.stages.Compiled:
+    """`jitted` is from `jax.jit` or `amp_jit`, and has not been traced for this machine."""
+    sharding = jax.sharding.SingleDeviceSharding(cards()[0])
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
+    with as_target():
+        return jitted.lower(*shapes).compile(OPTIONS)
