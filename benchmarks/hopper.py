@@ -2,7 +2,12 @@
 
 import contextlib
 import functools
+import re
+import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -27,8 +32,22 @@ gpu_device_info {
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
 }
 """
-# Autotuning needs the card. Every matmul goes to cuBLAS, in place of a choice between it and Triton.
-OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}
+# Choosing each matmul's kernel needs the card. XLA does it after fusion, so the rest is as it would be.
+_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_disable_hlo_passes": "config-assigner"}
+
+
+@dataclass(frozen=True)
+class Program:
+    """What `jax.stages.Compiled` would say of a program that has been fused, scheduled and given memory."""
+
+    hlo: str
+    temporary_bytes: int
+
+    def as_text(self) -> str:
+        return self.hlo
+
+    def memory_analysis(self) -> SimpleNamespace:
+        return SimpleNamespace(temp_size_in_bytes=self.temporary_bytes)
 
 
 @functools.cache
@@ -49,9 +68,23 @@ def as_target() -> Iterator[None]:
         yield
 
 
-def compile_for_card(jitted: Callable[..., Any], *args: Any) -> jax.stages.Compiled:
+def compile_for_card(jitted: Callable[..., Any], *args: Any) -> Program:
     """`jitted` is from `jax.jit` or `amp_jit`, and has not been traced for this machine."""
     sharding = jax.sharding.SingleDeviceSharding(cards()[0])
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
     with as_target():
-        return jitted.lower(*shapes).compile(OPTIONS)
+        return compile_lowered(jitted.lower(*shapes))
+
+
+def compile_lowered(lowered: jax.stages.Lowered) -> Program:
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            lowered.compile({**_OPTIONS, "xla_dump_to": folder})
+        except jax.errors.JaxRuntimeError as error:
+            if "Block level fusion config is required" not in str(error):  # The first matmul with no kernel.
+                raise
+        hlo, buffers = (
+            next(Path(folder).glob(f"*_after_optimizations{suffix}.txt")).read_text()
+            for suffix in ("", "-buffer-assignment")
+        )
+    return Program(hlo, sum(map(int, re.findall(r"size (\d+).*preallocated-temp", buffers))))

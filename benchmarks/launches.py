@@ -13,6 +13,7 @@ FLOPS_PER_MS = {"matmul": 750e9, "conv": 550e9, "attention": 350e9, "other": mat
 LAUNCH_MS = 0.002
 
 _FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "opt-barrier", "after-all"}
+_VIEWS = {"parameter", "bitcast", "reshape", "transpose"}
 _PARTIAL_READS = {"slice", "dynamic-slice", "gather"}
 _UPDATES = {"dynamic-update-slice": 1, "scatter": 2}  # They work in place. The position of the update.
 
@@ -84,7 +85,11 @@ def launches(hlo: str) -> list[Launch]:
             elif op.opcode in ("call", "async-start"):
                 yield from walk(op.attribute(r"(?:to_apply|calls)=%([\w.-]+)"), count)
             elif op.opcode not in _FREE and not op.opcode.endswith("-done") and not _allocates(op):
-                yield _launch(op, computations.get(op.attribute(r"calls=%([\w.-]+)")), count)
+                fused = computations.get(op.attribute(r"calls=%([\w.-]+)"), [])
+                if dots := [inner for inner in fused if inner.opcode == "dot"]:
+                    yield from _matmul_fusion(op, fused, dots[0], count)
+                else:
+                    yield _launch(op, fused, count)
 
     return list(walk("ENTRY", 1))
 
@@ -109,9 +114,9 @@ def _allocates(op: Instruction) -> bool:
     return 'custom_call_target="AllocateBuffer"' in op.attributes
 
 
-def _launch(op: Instruction, fused: list[Instruction] | None, count: int) -> Launch:
-    if library := [inner for inner in fused or () if inner.opcode == "custom-call"]:
-        return _launch(library[0], None, count)  # On slices of larger arrays.
+def _launch(op: Instruction, fused: list[Instruction], count: int) -> Launch:
+    if library := [inner for inner in fused if inner.opcode == "custom-call"]:
+        return _launch(library[0], [], count)  # On slices of larger arrays.
     target = op.attribute(r'custom_call_target="([^"]*)"')
     operands = list(dict.fromkeys(op.operands))
     inputs, results = [x.results[0] for x in operands if x.results], op.results
@@ -124,6 +129,29 @@ def _launch(op: Instruction, fused: list[Instruction] | None, count: int) -> Lau
     signature = " -> ".join(" ".join(map(str, arrays)) for arrays in large)
     itemsize = inputs[0].itemsize if inputs else 0
     return Launch(op.name, kind, count, moved, flops, itemsize, signature, op.attribute(r'op_name="([^"]*)"'))
+
+
+def _matmul_fusion(
+    op: Instruction, fused: list[Instruction], dot: Instruction, count: int
+) -> Iterator[Launch]:
+    """Where arithmetic bounds a matmul, cuBLAS is taken to win, and what was fused with it runs apart."""
+    lhs = dot.operands[0].results[0]
+    axes = dot.attribute(r"lhs_contracting_dims=\{([\d,]*)\}").split(",")
+    flops = 2 * dot.results[0].size * math.prod(lhs.shape[int(axis)] for axis in axes if axis)
+    whole = _launch(op, fused, count)._replace(kind="matmul", flops=flops, operand_itemsize=lhs.itemsize)
+    if whole.ms == whole._replace(flops=0).ms:
+        yield whole
+        return
+    yield whole._replace(bytes=0)
+    for operand in dot.operands:
+        needed = {operand}
+        for inner in reversed(fused):
+            needed.update(inner.operands if inner in needed else ())
+        if any(inner.opcode not in _VIEWS for inner in needed):
+            moved = _fused_bytes([inner for inner in fused if inner in needed])
+            yield Launch(
+                "before_matmul", "other", count, moved, 0, 0, f"-> {operand.results[0]}", whole.source
+            )
 
 
 def _arithmetic(op: Instruction, target: str) -> tuple[str, float]:

@@ -17,7 +17,7 @@ from benchmarks.timing import table, temporary_bytes
 from benchmarks.workloads import WORKLOADS, Workload
 
 
-def compile_step(variant: str, workload: Workload) -> jax.stages.Compiled:
+def compile_step(variant: str, workload: Workload) -> hopper.Program:
     state, batch = jax.eval_shape(workload.init), workload.batch()
     if variant == "flax":
         workload = tuned.flax_half(workload)
