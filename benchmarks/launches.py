@@ -81,7 +81,8 @@ def launches(hlo: str) -> list[Launch]:
                 trips = int(op.attribute(r'"known_trip_count":\{"n":"(\d+)"') or 1)
                 yield from walk(op.attribute(r"body=%([\w.-]+)"), count * trips)
             elif op.opcode == "conditional":
-                yield from walk(op.attribute(r"branch_computations=\{[^}]*%([\w.-]+)\}"), count)
+                last = r"(?:branch_computations=\{[^}]*|true_computation=)%([\w.-]+)"
+                yield from walk(op.attribute(last), count)
             elif op.opcode in ("call", "async-start"):
                 yield from walk(op.attribute(r"(?:to_apply|calls)=%([\w.-]+)"), count)
             elif op.opcode not in _FREE and not op.opcode.endswith("-done") and not _allocates(op):
