@@ -16,7 +16,7 @@ _FRAMEWORKS = tuple(
 _RECOMPUTED = "rematted_computation"
 
 
-@dataclasses.dataclass(frozen=True, slots=True, eq=False)
+@dataclasses.dataclass(slots=True, eq=False)  # Never changed, but a frozen one is slow to make.
 class Origin:
     """An equation's traceback, name stack and context (mesh, XLA metadata)."""
 
@@ -32,7 +32,7 @@ class Origin:
 
     @property
     def scopes(self) -> tuple[str, ...]:
-        return tuple(e.name for e in self.name_stack.stack if type(e).__name__ == "Scope")
+        return tuple([e.name for e in self.name_stack.stack if type(e).__name__ == "Scope"])
 
     @property
     def transforms(self) -> tuple[str, ...]:

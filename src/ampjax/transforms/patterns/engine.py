@@ -50,7 +50,7 @@ def run(patterns: Sequence[Pattern], graph: Graph, context: Context) -> None:
                     raise Declined("it overlaps a region that was swapped")
                 proved = proof.backward_passes(program, region) if differentiated and match.op else []
                 proof.check_hidden_values_die(program, match, region, proved)
-                edits.include(Swap(program, pattern.name, match, proved).edits)
+                edits.include(Swap(program, pattern.name, match, proved, policy).edits)
                 taken.update(hidden)
                 replaced.add(program.views[match.output].term)
                 choice, reason = "fused", match.reason + "; its backward pass is proved" * bool(proved)
@@ -59,6 +59,7 @@ def run(patterns: Sequence[Pattern], graph: Graph, context: Context) -> None:
             context.decisions.append(Decision("pattern", pattern.name, choice, reason, node.origin))
     if matched:
         edits.commit(program)
+    vars(program).clear()  # An op that holds on to it lives as long as the compiled function.
 
 
 def _check_allowed(program: Program, match: Match, region: Graph, policy: Policy) -> None:

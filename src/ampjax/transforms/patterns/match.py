@@ -38,6 +38,8 @@ class Match:
 
     # From the dtype that the precision pass chose (None: as written) to an op from `inputs` to `output`.
     # Its residuals are a flat sequence of arrays whose types do not depend on that dtype.
+    # If its functions are partials of hashable values, equal layers are traced once.
+    # It runs after the `Program` has been emptied, so it may keep nodes and values but not ask about them.
     op: Callable[[Any], FusedOp] | None = None
     # Or plain JAX, spliced in as ordinary nodes. A backward pass that reads `hidden` then blocks the swap.
     rewrite: Callable[..., Any] | None = None

@@ -126,6 +126,9 @@ class Program:
         return value
 
     def _add(self, node: Node, args: list[Value], origin: Origin, scope: Scope) -> list[Value]:
+        if not node.bodies:
+            return self._add_whole(node, args, origin, scope)
+
         def body(branch: int = 0) -> Scope:
             loops = scope.loops + (node.name in calls.LOOPS)
             return Scope(node.bodies[branch], scope, node, branch, origin, loops)
@@ -138,21 +141,26 @@ class Program:
             return self._add_shard_map(body(), args)
         if node.name == "cond":
             return self._add_cond([body(i) for i in range(len(node.bodies))], args)
-        flat = self._copy(node, args, origin)
-        self.real[flat] = node
-        self.homes.update(dict.fromkeys(flat.outputs, scope))
-        self.nodes.append(flat)
-        if not (isinstance(node.primitive, CallPrimitive) or _is_jax_rule(node)):
+        outputs = self._add_whole(node, args, origin, scope)
+        if not (isinstance(node.primitive, CallPrimitive) or jax_rule(node)):
             for inner in map(body, range(len(node.bodies))):
                 known = _constant_inputs(inner, args)
                 inputs = [known.get(v) or self._fresh(v, inner) for v in inner.graph.inputs]
                 self._keep(self._add_scope(inner, inputs), origin)
+        return outputs
+
+    def _add_whole(self, node: Node, args: list[Value], origin: Origin, scope: Scope) -> list[Value]:
+        flat = self._copy(node, args, origin)
+        self.real[flat] = node
+        for value in flat.outputs:
+            self.homes[value] = scope
+        self.nodes.append(flat)
         return flat.outputs
 
     def _copy(self, node: Node, args: list[Value], origin: Origin) -> Node:
-        flat = Node.of(node.primitive, args, [v.aval for v in node.outputs], origin, **node.params)
-        flat.bodies, flat.effectful = node.bodies, node.effectful
-        if _is_jax_rule(node):
+        flat = Node(node.primitive, dict(node.params), args, origin, [], node.bodies, node.effectful)
+        flat.outputs = [Value(v.aval, flat) for v in node.outputs]
+        if node.bodies and jax_rule(node):
             (body,) = node.bodies
             env = dict(zip(body.inputs, args, strict=True))
             for inner in body.nodes:
@@ -164,14 +172,13 @@ class Program:
 
     def number(self, node: Node, views: Sequence[View]) -> list[View]:
         """The views of a node's outputs, were its operands `views`."""
-        if _is_jax_rule(node):
+        if rule := node.bodies and jax_rule(node):
             (body,) = node.bodies
             env = dict(zip(body.inputs, views, strict=True))
             for inner in body.nodes:
                 operands = [env.get(v) or self.terms.constant(v) for v in inner.inputs]
                 env.update(zip(inner.outputs, self.number(inner, operands), strict=True))
             results = [env.get(v) or self.terms.constant(v) for v in body.outputs]
-            rule = node.params["jvp_jaxpr_fun"].debug_info.func_src_info
             return [View(self.terms.named((rule, term), ()).term, axes) for term, axes in results]
         # Two custom rules may differ where their values agree.
         if node.effectful or node.bodies or node.name == "rng_uniform":
@@ -264,11 +271,13 @@ def _constant_inputs(body: Scope, args: list[Value]) -> dict[Value, Value]:
     return dict(zip(body.graph.inputs, args[start : start + count], strict=False))
 
 
-def _is_jax_rule(node: Node) -> bool:
-    """Whether JAX itself wrote both the function and the rule of a `custom_jvp`."""
+def jax_rule(node: Node) -> str | None:
+    """Where the rule of a `custom_jvp` is defined, if JAX itself wrote both that and the function."""
     if node.name != "custom_jvp_call" or node.effectful:
-        return False
+        return None
     function = compat.split_consts(node.params["call_jaxpr"])[0].debug_info.func_filename or ""
-    rule = node.params["jvp_jaxpr_fun"].debug_info.func_filename or ""
+    info = node.params["jvp_jaxpr_fun"].debug_info
+    rule = info.func_filename or ""
     # `defjvps` hides anyone's rule behind a function of JAX's.
-    return function.startswith(_JAX) and rule.startswith(_JAX) and not rule.endswith("custom_derivatives.py")
+    own = function.startswith(_JAX) and rule.startswith(_JAX) and not rule.endswith("custom_derivatives.py")
+    return info.func_src_info if own else None

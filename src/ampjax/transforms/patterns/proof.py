@@ -5,15 +5,16 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from ampjax.core import tracing, walker
 from ampjax.core.graph import Graph, Node, Value
+from ampjax.core.keys import key_of
 from ampjax.transforms.patterns.match import Declined, Match
-from ampjax.transforms.patterns.program import RESULT, Program
+from ampjax.transforms.patterns.program import RESULT, Program, jax_rule
 from ampjax.transforms.patterns.routing import tracing_at
 from ampjax.transforms.patterns.terms import View, source_axes
 
@@ -71,7 +72,10 @@ def is_float(value: Value) -> bool:
 def backward_passes(program: Program, region: Graph) -> list[Backward]:
     """Each set of values in the program that is provably the region's VJP of some cotangent."""
     floats = list(filter(is_float, region.inputs))
-    vjp = _vjp(region, floats)
+    key = _vjp, _structure(program, region)
+    if key not in program.cache:
+        program.cache[key] = _vjp(region, floats)
+    vjp = program.cache[key]
     seed, *inputs = vjp.inputs
     known = {v: program.views[x] for v, x in zip(inputs, region.inputs, strict=True)}
     linear, unknown = [], {seed}
@@ -96,6 +100,24 @@ def backward_passes(program: Program, region: Graph) -> list[Backward]:
         if backward.whole or backward.split:
             found.append(backward)
     return found
+
+
+def _structure(program: Program, graph: Graph) -> Hashable:
+    """Equal for regions that are spelled alike, such as those of two layers."""
+    numbers = {v: i for i, v in enumerate(graph.inputs)}
+
+    def read(values: Sequence[Value]) -> Hashable:
+        return tuple(numbers[v] if v.const is None else (program.terms.constant(v), v.aval) for v in values)
+
+    steps = []
+    for node in graph.nodes:
+        if rule := jax_rule(node):
+            how: Hashable = rule, _structure(program, node.bodies[0])
+        else:
+            how = node if node.bodies else key_of(node.params)
+        steps.append((node.primitive, how, node.origin.context, read(node.inputs)))
+        numbers.update(zip(node.outputs, itertools.count(len(numbers))))
+    return tuple(v.aval for v in graph.inputs), tuple(steps), read(graph.outputs)
 
 
 def _vjp(region: Graph, floats: Sequence[Value]) -> Graph:

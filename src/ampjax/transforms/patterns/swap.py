@@ -5,18 +5,21 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
-from ampjax.core import tracing
+from ampjax.core import compat, tracing
 from ampjax.core.fused import FusedProduct
 from ampjax.core.graph import Macro, Node, Value
+from ampjax.core.keys import key_of
 from ampjax.core.origin import Origin
 from ampjax.core.primitives import PRODUCTS
+from ampjax.ops.fused import FusedOp
+from ampjax.policy import Level, Policy
 from ampjax.transforms.patterns import routing
 from ampjax.transforms.patterns.match import Declined, Match
 from ampjax.transforms.patterns.program import Program, Scope
@@ -67,10 +70,12 @@ class Edits:
 class Swap:
     """The edits for one match. Raises `Declined` if a value cannot be brought to where it is needed."""
 
-    def __init__(self, program: Program, name: str, match: Match, proved: Sequence[Backward]):
+    def __init__(self, program: Program, name: str, match: Match, proved: Sequence[Backward], policy: Policy):
         self.edits = Edits()
         self._program, self._name, self._match = program, name, match
         self._saves = bool(proved)
+        self._likely_dtype = None if policy.level == Level.O0 else policy.dtype
+        self._traces = program.cache.setdefault(_traced_once, {})
         self._forwards: list[tuple[Place, Node]] = []
         view = program.views[match.output]
         for nodes in self._by_scope(program.definitions(view.term)).values():
@@ -94,21 +99,30 @@ class Swap:
         if match.op is None:
             assert match.rewrite
             return self._splice(match.rewrite, inputs, place)
-        avals = [match.output.aval]
-        if self._saves:
-            with routing.tracing_at(place.origin, [self._match.output, *inputs]):
-                avals += jax.make_jaxpr(match.op(None).with_residuals)(*(x.aval for x in inputs)).out_avals[
-                    1:
-                ]
-        else:
-            avals += [extra.aval for extra in match.extras]
-        run = functools.partial(_run_forward, match.op, len(avals))
+        more = self._residual_types(inputs, place) if self._saves else [x.aval for x in match.extras]
+        avals = [match.output.aval, *more]
+        run = functools.partial(_first, len(avals), self._runner(_run_forward))
         macro = self._macro(self._name, run, match.operands, (0,) * match.half_output, match.multiply_adds)
         node = self._insert(macro, inputs, avals, place)
         self._forwards.append((place, node))
         if match.extras:
             self._replace_extras(node, place)
         return node.output
+
+    def _residual_types(self, inputs: Sequence[Value], place: Place) -> list[Any]:
+        """They are the same in any dtype. Tracing in the likely one spares a second trace on emitting."""
+        operands = self._match.operands
+        dtype = self._likely_dtype if operands else None
+        avals = [
+            x.aval.update(dtype=dtype, weak_type=False)
+            if dtype and i in operands and x.dtype == jnp.float32
+            else x.aval
+            for i, x in enumerate(inputs)
+        ]
+        with routing.tracing_at(place.origin, [self._match.output, *inputs]):
+            return jax.make_jaxpr(functools.partial(self._runner(_run_forward), dtype=dtype))(
+                *avals
+            ).out_avals[1:]
 
     def _replace_extras(self, forward: Node, place: Place) -> None:
         """An extra may be read before `place`. Its readers then move down, unless the op waits for them."""
@@ -145,7 +159,7 @@ class Swap:
         operands = match.operands + (count, count + 1) * match.half_output
         narrow = set(match.operands) - set(match.weights)
         results = tuple(i for i, x in enumerate(targets) if match.inputs.index(x) in narrow)
-        run = functools.partial(_run_pullback, match.op, slots)
+        run = self._runner(_run_pullback, slots)
         macro = self._macro(
             f"{self._name}_pullback", run, operands, results, 2 * match.multiply_adds, forward
         )
@@ -222,6 +236,9 @@ class Swap:
             value = self._splice(lambda x: jax.sharding.reshard(x, like.aval.sharding), [value], place)
         return value
 
+    def _runner(self, run: Callable[..., Any], *static: Hashable) -> Callable[..., list[jax.Array]]:
+        return functools.partial(_traced_once, self._traces, run, self._match.op, static)
+
     def _macro(
         self,
         name: str,
@@ -263,16 +280,29 @@ class Swap:
         return Place(scope, scope.positions[real[nodes[0]]], real[named].origin)
 
 
-def _run_forward(op: Any, count: int, *inputs: jax.Array, dtype: Any) -> list[jax.Array]:
-    out, residuals = op(dtype).with_residuals(*inputs)
-    return [out, *residuals][:count]
+def _traced_once(traces: dict, run: Any, make_op: Any, static: tuple, *args: Any, dtype: Any) -> Any:
+    """`run(op, *static, *args)`. The layers of one program that have equal ops share a trace."""
+    op = make_op(dtype)
+    key = run, static, type(op), key_of(vars(op))
+    if key not in traces:
+        traces[key] = jax.jit(functools.partial(run, op, *static), inline=compat.INLINE_WHILE_TRACING)
+    return traces[key](*args)
 
 
-def _run_pullback(op: Any, slots: tuple[int | None, ...], *args: jax.Array, dtype: Any) -> list[jax.Array]:
+def _first(count: int, fn: Callable[..., list[jax.Array]], *args: Any, **params: Any) -> list[jax.Array]:
+    return fn(*args, **params)[:count]
+
+
+def _run_forward(op: FusedOp, *inputs: jax.Array) -> list[jax.Array]:
+    out, residuals = op.with_residuals(*inputs)
+    return [out, *residuals]
+
+
+def _run_pullback(op: FusedOp, slots: tuple[int | None, ...], *args: jax.Array) -> list[jax.Array]:
     """`slots` gives, for each of the op's inputs, the result that its cotangent adds to."""
     inputs, (cotangent, out, *residuals) = args[: len(slots)], args[len(slots) :]
     wanted = tuple(slot is not None for slot in slots)
-    parts = op(dtype).pullback(inputs, out, tuple(residuals), cotangent, wanted)
+    parts = op.pullback(inputs, out, tuple(residuals), cotangent, wanted)
     totals: dict[int, jax.Array] = {}
     for slot, part in zip((slot for slot in slots if slot is not None), parts, strict=True):
         totals[slot] = totals[slot].astype(jnp.float32) + part if slot in totals else part

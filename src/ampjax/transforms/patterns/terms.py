@@ -6,6 +6,7 @@ so equations cannot be compared as they are written.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Hashable, Sequence
@@ -17,10 +18,15 @@ import numpy as np
 from jax import lax
 
 from ampjax.core.graph import Node, Value
-from ampjax.core.primitives import ELEMENTWISE
+from ampjax.core.keys import Identity, key_of
+from ampjax.core.primitives import ELEMENTWISE, names
 
-_REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min", "reduce_and", "reduce_or"})
-_PLACEMENT = frozenset({"sharding", "out_sharding", "weak_type"})
+_REDUCTIONS = names("reduce_sum reduce_max reduce_min reduce_and reduce_or")
+_MAY_REARRANGE = _REDUCTIONS | names(
+    "transpose broadcast_in_dim reshape squeeze convert_element_type reduce_precision"
+)
+_LAYOUT_PARAMS = names("axes dimension_numbers sharding out_sharding weak_type")
+_NUMBERS = int, float, np.ndarray, np.generic
 _MOST_ADDENDS = 16  # Spelling out each partial sum of a long one would be quadratic.
 
 
@@ -33,7 +39,7 @@ class View(NamedTuple):
 
 def source_axes(node: Node) -> tuple[int | None, ...] | None:
     """If `node` only rearranges or repeats its operand: the operand's axis behind each of its axes."""
-    if len(node.inputs) != 1 or len(node.outputs) != 1:
+    if node.name not in _MAY_REARRANGE or len(node.inputs) != 1:
         return None
     (x,), (y,), params = node.inputs, node.outputs, node.params
     long = [axis for axis, size in enumerate(x.shape) if size != 1]
@@ -56,9 +62,7 @@ def _keeps_elements(node: Node) -> bool:
         return node.params["exponent_bits"] >= info.nexp and node.params["mantissa_bits"] >= info.nmant
     if node.name == "reshape":
         return node.params["dimensions"] is None
-    return node.name == "squeeze" or (
-        node.name in {"convert_element_type", *_REDUCTIONS} and x.dtype == y.dtype
-    )
+    return x.dtype == y.dtype
 
 
 def relayout(x: jax.Array, have: View, want: View, shape: Sequence[int]) -> jax.Array:
@@ -80,17 +84,16 @@ class Terms:
 
     def named(self, key: Hashable, shape: Sequence[Any]) -> View:
         """The value of that shape which `key` stands for."""
-        count = itertools.count()
-        return View(self._number(key), tuple(None if size == 1 else next(count) for size in shape))
+        return View(self._number(key), _own_axes(tuple(shape)))
 
     def fresh(self, value: Value) -> View:
         return self.named(value, value.shape)
 
     def constant(self, value: Value) -> View:
         const = value.const
-        if value.size == 1 and isinstance(const, int | float | np.ndarray | np.generic):
+        if value.size == 1 and isinstance(const, _NUMBERS):
             return self._scalar(np.asarray(const, value.dtype), value.shape)
-        return self.named(_Identity(const), value.shape)
+        return self.named(Identity(const), value.shape)
 
     def _scalar(self, number: np.ndarray, shape: Sequence[Any]) -> View:
         term = self._number((number.dtype, number.tobytes()))
@@ -112,22 +115,21 @@ class Terms:
         if name == "add_any":
             return [self._sum(node, views)]
         if name in ELEMENTWISE or name == "pvary":
-            labels = [range(len(view.axes)) for view in views]
-            return [self._indexed(node, views, labels, range(len(node.output.shape)), ())]
+            labels = tuple([range(len(view.axes)) for view in views])
+            return [self._indexed(node, views, labels, range(len(node.output.shape)))]
         if name in _REDUCTIONS:
             every = range(len(views[0].axes))
-            kept = [axis for axis in every if axis not in params["axes"]]
-            return [self._indexed(node, views, [every], kept, ("axes",))]
+            return [self._reduced(node, views, [every], [a for a in every if a not in params["axes"]])]
         if name == "dot_general":
             lhs, rhs, kept = dot_labels(node)
-            return [self._indexed(node, views, [lhs, rhs], kept, ("dimension_numbers",))]
+            return [self._reduced(node, views, [lhs, rhs], kept)]
         if name == "iota" and not views:
             size = node.output.shape[params["dimension"]]
             along = (
                 0 if size != 1 and i == params["dimension"] else None for i in range(len(params["shape"]))
             )
             return [View(self._number((name, node.output.dtype, size)), tuple(along))]
-        key = (node.primitive, _key(params), *views, *(v.shape for v in node.inputs))
+        key = (node.primitive, key_of(params), *views, *(v.shape for v in node.inputs))
         return [self.named((key, i), v.shape) for i, v in enumerate(node.outputs)]
 
     def _sum(self, node: Node, views: Sequence[View]) -> View:
@@ -137,34 +139,52 @@ class Terms:
             parts = self._addends.get(view.term, ())
             flat += [View(term, tuple(map(along.get, view.axes))) for term, along in parts] or [view]
         every = range(len(node.output.shape))
-        total = self._indexed(node, flat, [every] * len(flat), every, ())
+        total = self._indexed(node, flat, (every,) * len(flat), every)
         if len(flat) < _MOST_ADDENDS:
             self._addends[total.term] = [(v.term, dict(zip(total.axes, v.axes, strict=True))) for v in flat]
         return total
 
-    def _indexed(
-        self, node: Node, views: Sequence[View], labels: Sequence[Any], kept: Sequence[int], skip: tuple
-    ) -> View:
-        """An op in einsum's notation, with its labels renumbered in the order of the terms' own axes."""
-        operands = list(zip(views, labels, strict=True))
-        if node.name in ("add_any", "dot_general"):
-            operands.sort(key=lambda operand: operand[0].term)
-        order: dict[int, int] = {}
-        spelled = []
-        for view, names in operands:
-            along = sorted(
-                (axis, name) for axis, name in zip(view.axes, names, strict=True) if axis is not None
-            )
-            spelled.append((view.term, *(order.setdefault(name, len(order)) for _, name in along)))
+    def _reduced(self, node: Node, views: Sequence[View], labels: Sequence[Any], kept: list[int]) -> View:
         sizes = zip(labels[0], node.inputs[0].shape, strict=True)
         reduced = math.prod(size for name, size in sizes if name not in kept)
-        params = _key({k: v for k, v in node.params.items() if k not in (*skip, *_PLACEMENT)})
-        key = (node.primitive, params, reduced, *spelled, *(name in kept for name in order))
-        survivors = {name: i for i, name in enumerate(name for name in order if name in kept)}
-        return View(self._number(key), tuple(survivors.get(name) for name in kept))
+        return self._indexed(node, views, tuple(map(tuple, labels)), tuple(kept), reduced)
+
+    def _indexed(
+        self, node: Node, views: Sequence[View], labels: tuple, kept: Sequence[int], reduced: int = 1
+    ) -> View:
+        """An op in einsum's notation, with its labels renumbered in the order of the terms' own axes."""
+        if node.name in ("add_any", "dot_general"):
+            views, labels = zip(
+                *sorted(zip(views, labels, strict=True), key=lambda x: x[0].term), strict=True
+            )
+        terms, axes = zip(*views, strict=True)
+        spelled, result_axes = _spelling(axes, labels, kept)
+        params = {k: v for k, v in node.params.items() if v is not None and k not in _LAYOUT_PARAMS}
+        if node.name == "pvary":  # Its axes are the mesh's.
+            params = node.params
+        key = (node.primitive, key_of(params) if params else (), reduced, terms, spelled)
+        return View(self._number(key), result_axes)
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
+
+
+@functools.lru_cache(4096)
+def _own_axes(shape: tuple[Any, ...]) -> tuple[int | None, ...]:
+    count = itertools.count()
+    return tuple(None if size == 1 else next(count) for size in shape)
+
+
+@functools.lru_cache(4096)
+def _spelling(operands: tuple, labels: tuple, kept: Sequence[int]) -> tuple[Hashable, tuple[int | None, ...]]:
+    """The renumbered labels of operands with these axes, and the axes of the result."""
+    order: dict[int, int] = {}
+    spelled = []
+    for axes, own in zip(operands, labels, strict=True):
+        along = sorted((axis, name) for axis, name in zip(axes, own, strict=True) if axis is not None)
+        spelled.append(tuple(order.setdefault(name, len(order)) for _, name in along))
+    survivors = {name: i for i, name in enumerate(name for name in order if name in kept)}
+    return (*spelled, *(name in kept for name in order)), tuple(map(survivors.get, kept))
 
 
 def dot_labels(dot: Node) -> tuple[list[int], list[int], list[int]]:
@@ -175,30 +195,3 @@ def dot_labels(dot: Node) -> tuple[list[int], list[int], list[int]]:
     rhs = [int(shared.get(axis, len(lhs) + axis)) for axis in range(len(dot.inputs[1].shape))]
     free = [name for name in lhs + rhs if name not in shared.values()]
     return lhs, rhs, [*map(int, lhs_batch), *free]
-
-
-class _Identity:
-    """A key that compares by identity, and keeps its object alive so that the identity stays taken."""
-
-    def __init__(self, target: Any):
-        self.target = target
-
-    def __hash__(self) -> int:
-        return id(self.target)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Identity) and self.target is other.target
-
-
-def _key(param: Any) -> Hashable:
-    if isinstance(param, dict):
-        # A scatter's combiner is a few equations, and another object each time that JAX's cache misses.
-        keys = sorted(param, key=str)
-        return tuple((k, str(param[k]) if k == "update_jaxpr" else _key(param[k])) for k in keys)
-    if isinstance(param, list | tuple):
-        return tuple(map(_key, param))
-    try:
-        hash(param)
-    except TypeError:
-        return _Identity(param)
-    return param
