@@ -14,6 +14,7 @@ from contextlib import contextmanager
 import jax
 
 from benchmarks import agreement, device_time
+from benchmarks.models import Decoder, ResNet, ViT
 from benchmarks.runners import PEERS, JaxRunner, Runner, SharedState, jit_for, label
 from benchmarks.timing import hardware, table, time_interleaved
 from benchmarks.workloads import SIZES, WORKLOADS, Workload
@@ -46,7 +47,9 @@ class Comparison:
             for future in as_completed(pending):
                 with self._attempt(pending[future]):
                     self._add(pending[future], future.result())
-        if "torch" in variants:
+        if "torch" in variants and not isinstance(self.workload.model, Decoder | ResNet | ViT):
+            say("torch.compile is left out: this model has no PyTorch version")
+        elif "torch" in variants:
             with self._attempt("torch"):
                 from benchmarks.torch_runner import TorchRunner
 

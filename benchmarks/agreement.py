@@ -38,6 +38,8 @@ def errors(outcome: Outcome, reference: Outcome) -> Errors:
     distances = jax.tree.map(lambda a, b: np.linalg.norm(a - b), outcome.values, reference.values)
     distances = np.array(jax.tree.leaves(distances))
     loss = 0.0 if outcome.loss is None or reference.loss is None else abs(outcome.loss / reference.loss - 1)
+    total = np.linalg.norm(norms)
+    real = ~(norms < 1e-6 * total)  # The gradient of a key's bias is zero but for rounding.
     return Errors(
-        loss, float(np.linalg.norm(distances) / np.linalg.norm(norms)), float(np.max(distances / norms))
+        loss, float(np.linalg.norm(distances) / total), float(np.max(distances[real] / norms[real]))
     )

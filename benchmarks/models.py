@@ -14,9 +14,9 @@ def attention(q: Array, k: Array, v: Array, *, causal: bool) -> Array:
     return nn.dot_product_attention(q, k, v, mask=mask)
 
 
-def rotary(x: Array) -> Array:
+def rotary(x: Array, start: Array | int = 0) -> Array:
     half = x.shape[-1] // 2
-    angle = jnp.arange(x.shape[1])[:, None, None] * 1e4 ** (-jnp.arange(half) / half)
+    angle = (start + jnp.arange(x.shape[1]))[:, None, None] * 1e4 ** (-jnp.arange(half) / half)
     cos, sin = jnp.cos(angle), jnp.sin(angle)
     a, b = jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)

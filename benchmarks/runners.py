@@ -71,21 +71,15 @@ class JaxRunner:
     """Construction traces and lowers. `compile` is apart, because it can run in a thread."""
 
     def __init__(self, variant: str, workload: Workload, shared: SharedState, batch: Batch) -> None:
-        if variant == "tuned":
-            batch = tuned.hand_tuned_batch(workload, batch)
-            if not workload.train:
-                shared = SharedState(
-                    partial(jax.jit(tuned.fold_batch_norm, static_argnums=0), workload.model, shared.current)
-                )
-                shared.reset()
-            workload = tuned.hand_tuned(workload)
-        elif variant == "flax":
-            workload = tuned.flax_half(workload)
+        workload, batch, prepare = tuned.as_variant(variant, workload, batch)
+        if prepare:
+            init, prepared = shared.init, jax.jit(prepare)
+            shared = SharedState(lambda: prepared(init()))
+            shared.reset()
         self._workload, self._shared, self._batch = workload, shared, batch
 
-        jit = jit_for(variant)
-        step = jit(workload.train_step, donate_argnums=0) if workload.train else jit(workload.predict)
-        self._lowered, self.compile_seconds = timed(lambda: step.lower(shared.current, batch))
+        step, arguments = workload.compiled_by(jit_for(variant)), workload.arguments(shared.current, batch)
+        self._lowered, self.compile_seconds = timed(lambda: step.lower(*arguments))
         self.temporary_bytes: int | None = None
 
     def compile(self) -> "JaxRunner":
@@ -95,9 +89,9 @@ class JaxRunner:
         return self
 
     def __call__(self) -> jax.Array:
-        result = self._compiled(self._shared.current, self._batch)
-        if self._workload.train:
-            self._shared.current, result = result
+        shared, workload = self._shared, self._workload
+        returned = self._compiled(*workload.arguments(shared.current, self._batch))
+        shared.current, result = workload.advance(shared.current, returned)
         return result
 
     def first_outcome(self) -> Outcome:

@@ -18,18 +18,10 @@ from benchmarks.workloads import WORKLOADS, Workload
 
 
 def compile_step(variant: str, workload: Workload) -> hopper.Program:
-    state, batch = jax.eval_shape(workload.init), workload.batch()
-    if variant == "flax":
-        workload = tuned.flax_half(workload)
-    elif variant == "tuned":
-        workload, state, batch = (
-            tuned.hand_tuned(workload),
-            jax.eval_shape(lambda state: tuned.hand_tuned_state(workload, state), state),
-            tuned.hand_tuned_batch(workload, batch),
-        )
-    jit = jit_for(variant)
-    step = jit(workload.train_step, donate_argnums=0) if workload.train else jit(workload.predict)
-    return hopper.compile_for_card(step, state, batch)
+    state = jax.eval_shape(workload.init)
+    workload, batch, prepare = tuned.as_variant(variant, workload, workload.batch())
+    state = jax.eval_shape(prepare, state) if prepare else state
+    return hopper.compile_for_card(workload.compiled_by(jit_for(variant)), *workload.arguments(state, batch))
 
 
 def kernel_table(kernels: Sequence[Launch], rows: int) -> str:

@@ -1,17 +1,33 @@
 """What people do to the workloads by hand: Flax's `dtype=`, and then a performance engineer's changes."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array
 
 from ampjax.core import devices
-from benchmarks.models import ConvNorm, Decoder, ResNet
-from benchmarks.workloads import Batch, State, Workload
+from benchmarks.models import ConvNorm, ResNet
+from benchmarks.transformers import Encoder
+from benchmarks.workloads import Batch, Serving, State, Workload
 
 HALF = jnp.bfloat16
+
+
+def as_variant(variant: str, workload: Workload, batch: Batch) -> tuple[Workload, Batch, Callable | None]:
+    """The workload and batch that a variant runs, and what it does to the state beforehand, if anything."""
+    serving = isinstance(workload, Serving)
+    if variant == "flax":
+        return flax_half(workload), batch, half_cache if serving else None
+    if variant != "tuned":
+        return workload, batch, None
+    prepare = half_cache_and_weights if serving else partial(fold_batch_norm, workload.model)
+    return hand_tuned(workload), hand_tuned_batch(workload, batch), None if workload.train else prepare
 
 
 def flax_half(workload: Workload) -> Workload:
@@ -23,9 +39,11 @@ def hand_tuned(workload: Workload) -> Workload:
     model = workload.model.clone(dtype=HALF)
     if isinstance(model, ResNet):
         model = model.clone(layout="NHWC", conv_norm=ConvNorm if workload.train else FoldedConvNorm)
-    else:
+    elif not isinstance(model, Encoder):
         model = model.clone(attention=library_attention)
-    if isinstance(model, Decoder):
+    elif not model.attention_dropout:  # cuDNN's dropout has other draws, and in JAX a fixed seed.
+        model = model.clone(attention=attention_by_lengths)
+    if hasattr(model, "embed") and workload.train:
         model = model.clone(embed=PaddedEmbed)
     return replace(workload, model=model, loss=cross_entropy_without_gather)
 
@@ -38,16 +56,28 @@ def hand_tuned_batch(workload: Workload, batch: Batch) -> Batch:
     return inputs, labels
 
 
-def hand_tuned_state(workload: Workload, state: State) -> State:
-    folds = isinstance(workload.model, ResNet) and not workload.train
-    return fold_batch_norm(workload.model, state) if folds else state
+def half_cache(state: State) -> State:
+    """A Flax model keeps its cache in the dtype that it computes in."""
+    return state._replace(cache=optax.tree.cast(state.cache, HALF))
 
 
-def library_attention(q: Array, k: Array, v: Array, *, causal: bool) -> Array:
+def half_cache_and_weights(state: State) -> State:
+    return half_cache(state)._replace(params=optax.tree.cast(state.params, HALF))
+
+
+def library_attention(q: Array, k: Array, v: Array, *, causal: bool, **lengths: Any) -> Array:
     on_gpu = devices.target().platform == "gpu"
     return jax.nn.dot_product_attention(
-        q, k, v, is_causal=causal, implementation="cudnn" if on_gpu else "xla"
+        q, k, v, is_causal=causal, implementation="cudnn" if on_gpu else "xla", **lengths
     )
+
+
+def attention_by_lengths(q: Array, k: Array, v: Array, mask: Array) -> Array:
+    """Padded queries get the mean of the values, as from Flax, since the loss counts them too."""
+    real = mask[:, 0, 0] > 0
+    lengths = real.sum(1, jnp.int32)
+    out = library_attention(q, k, v, causal=False, query_seq_lengths=lengths, key_value_seq_lengths=lengths)
+    return jnp.where(real[..., None, None], out, v.mean(1, keepdims=True))
 
 
 def cross_entropy_without_gather(logits: Array, labels: Array) -> Array:

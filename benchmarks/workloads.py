@@ -1,10 +1,9 @@
 """Each workload is a model, a batch shape and a step, at three sizes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +11,7 @@ import optax
 from jax import Array
 
 from benchmarks.models import Decoder, ResNet, ViT
+from benchmarks.transformers import PADDING, Encoder, GroupedDecoder, grouped_attention
 
 Tree = Any
 Batch = tuple[Any, Any]
@@ -25,6 +25,7 @@ class State(NamedTuple):
     params: Tree
     batch_stats: Tree
     optimizer: Tree
+    cache: Tree = ()
 
 
 def cross_entropy(logits: Array, labels: Array) -> Array:
@@ -35,7 +36,7 @@ def cross_entropy(logits: Array, labels: Array) -> Array:
 class Workload:
     """`train_step` and `predict` are the functions to compile. Both take a `State` and a batch."""
 
-    model: nn.Module
+    model: Any  # A linen module, or `Scanned`.
     input_shape: tuple[int, ...]
     train: bool = True
     loss: Callable[[Array, Array], Array] = cross_entropy
@@ -45,13 +46,28 @@ class Workload:
         inputs, labels = batch
 
         def loss_fn(params: Tree) -> tuple[Array, Tree]:
-            variables = {"params": params, "batch_stats": state.batch_stats}
-            logits, updated = self.model.apply(variables, inputs, mutable="batch_stats")
-            return self.loss(logits, labels), updated["batch_stats"]
+            logits, batch_stats = self.forward(state._replace(params=params), inputs)
+            return self.loss(logits, labels), batch_stats
 
         (loss, batch_stats), grads = jax.value_and_grad(loss_fn, has_aux=True)(state.params)
         updates, optimizer = self.optimizer.update(grads, state.optimizer, state.params)
         return State(optax.apply_updates(state.params, updates), batch_stats, optimizer), loss
+
+    def forward(self, state: State, inputs: Array) -> tuple[Array, Tree]:
+        variables = {"params": state.params, "batch_stats": state.batch_stats}
+        logits, updated = self.model.apply(variables, inputs, mutable="batch_stats")
+        return logits, updated["batch_stats"]
+
+    def compiled_by(self, jit: Callable[..., Any]) -> Any:
+        """The function that is timed."""
+        return jit(self.train_step, donate_argnums=0) if self.train else jit(self.predict)
+
+    def arguments(self, state: State, batch: Batch) -> tuple[Tree, ...]:
+        return state, batch
+
+    def advance(self, state: State, returned: Tree) -> tuple[State, Array]:
+        """The next state, and the loss or the logits, given what that function returned."""
+        return returned if self.train else (state, returned)
 
     def predict(self, state: State, batch: Batch) -> Tree:
         return self.model.apply({"params": state.params, "batch_stats": state.batch_stats}, batch[0])
@@ -86,15 +102,109 @@ class Workload:
 
     @property
     def input_dtype(self) -> type:
-        return np.int32 if isinstance(self.model, Decoder) else np.float32
+        return np.int32 if hasattr(self.model, "vocabulary") else np.float32
 
     def batch(self, seed: int = 0) -> Batch:
         rng = np.random.default_rng(seed)
-        if isinstance(self.model, Decoder):
+        if self.input_dtype is np.int32:
             tokens, labels = rng.integers(self.model.vocabulary, size=(2, *self.input_shape), dtype=np.int32)
             return tokens, labels
         labels = rng.integers(self.model.classes, size=self.input_shape[0], dtype=np.int32)
         return rng.standard_normal(self.input_shape, np.float32), labels
+
+
+class Padded(Workload):
+    """Examples fill from half to all of their length, and each step has its own dropout."""
+
+    def forward(self, state: State, inputs: Array) -> tuple[Array, Tree]:
+        key = jax.random.fold_in(jax.random.key(0), optax.tree.get(state.optimizer, "count"))
+        return self.model.apply({"params": state.params}, inputs, rngs={"dropout": key}), {}
+
+    def batch(self, seed: int = 0) -> Batch:
+        (tokens, labels), (count, length) = super().batch(seed), self.input_shape
+        real = np.arange(length) < np.linspace(length / 2, length, count)[:, None]
+        return np.where(real, np.maximum(tokens, 1), PADDING), labels
+
+
+@dataclass(frozen=True)
+class Scanned:
+    """The settings of an NNX model. NNX is imported late, since it does not support every JAX."""
+
+    vocabulary: int
+    width: int
+    layers: int
+    heads: int
+    key_heads: int
+    hidden: int
+    dtype: Any = jnp.float32
+    attention: Callable[..., Array] = grouped_attention
+
+    clone = replace
+
+    def init(self, key: Array, _: Array) -> Tree:
+        from benchmarks.scanned import Model, nnx
+
+        return {"params": nnx.state(Model(self, key))}
+
+    def apply(self, variables: Tree, tokens: Array, mutable: str) -> tuple[Array, Tree]:
+        from benchmarks.scanned import Model, nnx
+
+        graph = nnx.graphdef(nnx.eval_shape(lambda: Model(self, jax.random.key(0))))
+        return nnx.merge(graph, variables["params"])(tokens), {mutable: {}}
+
+
+@dataclass(frozen=True)
+class Serving(Workload):
+    """Prefill, or with inputs of one token decoding at the end of the cache, which is donated."""
+
+    train: bool = False
+
+    def compiled_by(self, jit: Callable[..., Any]) -> Any:
+        def serve(cache: Tree, params: Tree, batch: Batch) -> tuple[Array, Tree]:
+            return self.model.apply({"params": params, "cache": cache}, *batch, mutable="cache")
+
+        return jit(serve, donate_argnums=0)
+
+    def arguments(self, state: State, batch: Batch) -> tuple[Tree, ...]:
+        return state.cache, state.params, batch
+
+    def advance(self, state: State, returned: Tree) -> tuple[State, Array]:
+        return state._replace(cache=returned[1]["cache"]), returned[0]
+
+    def init(self, seed: int = 0) -> State:
+        key = jax.random.key(seed, impl="unsafe_rbg")
+        variables = self.model.init(key, jnp.zeros(self.input_shape, jnp.int32))
+        cache = jax.tree.map(lambda x: jax.random.normal(key, x.shape), variables["cache"])
+        return State(variables["params"], {}, (), cache)
+
+    def batch(self, seed: int = 0) -> Batch:
+        position = self.model.cache_length - 2 if self.input_shape[1] == 1 else 0
+        return super().batch(seed)[0], np.int32(position)
+
+
+def _encoder(attention_dropout: float) -> dict[str, Workload]:
+    def sized(shape: tuple[int, int], *sizes: Any) -> Workload:
+        return Padded(Encoder(*sizes).clone(attention_dropout=attention_dropout), shape)
+
+    return {
+        "full": sized((32, 512), 30522, 768, 12, 12),
+        "cpu": sized((2, 512), 8191, 768, 2, 12),
+        "tiny": sized((2, 32), 100, 64, 1, 2),
+    }
+
+
+_GROUPED = {
+    "full": (32000, 2048, 8, 16, 4, 5632),
+    "cpu": (4096, 512, 2, 8, 2, 1408),
+    "tiny": (100, 64, 2, 4, 2, 128),
+}
+
+
+def _serving(**shapes: tuple[int, int, int]) -> dict[str, Workload]:
+    return {
+        size: Serving(GroupedDecoder(*_GROUPED[size], cache_length=cache_length), (batch, tokens))
+        for size, (batch, tokens, cache_length) in shapes.items()
+    }
 
 
 def _resnet(layout: str, *, train: bool) -> dict[str, Workload]:
@@ -127,6 +237,19 @@ WORKLOADS: dict[str, dict[str, Workload]] = {
         "cpu": Workload(ViT(layers=2), (4, 224, 224, 3)),
         "tiny": Workload(ViT(64, 1, 2, classes=32), (2, 64, 64, 3)),
     },
+    "scanned": {
+        size: Workload(Scanned(*_GROUPED[size]), shape)
+        for size, shape in zip(SIZES, [(2, 4096), (1, 2048), (2, 32)], strict=True)
+    },
+    "encoder": _encoder(attention_dropout=0.0),
+    "bert": _encoder(attention_dropout=0.1),
+    "experts": {
+        "full": Workload(GroupedDecoder(32000, 1024, 8, 16, 4, 2816, experts=8), (8, 2048)),
+        "cpu": Workload(GroupedDecoder(4096, 512, 2, 8, 2, 704, experts=8), (1, 1024)),
+        "tiny": Workload(GroupedDecoder(100, 64, 1, 4, 2, 64, experts=4), (2, 32)),
+    },
+    "prefill": _serving(full=(4, 4096, 4096), cpu=(1, 2048, 2048), tiny=(2, 32, 64)),
+    "decode": _serving(full=(8, 1, 2048), cpu=(4, 1, 1024), tiny=(2, 1, 64)),
     "resnet": _resnet("NHWC", train=True),
     "resnet-nchw": _resnet("NCHW", train=True),
     "resnet-infer": _resnet("NHWC", train=False),
