@@ -17,6 +17,8 @@ def clock(monkeypatch):
         def perf_counter(self):
             return self.now
 
+        process_time = perf_counter
+
         def taking(self, seconds):
             def run():
                 self.now += seconds
