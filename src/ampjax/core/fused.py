@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Any
 
 from ampjax.core.graph import Macro, Node
 
@@ -23,3 +24,10 @@ class FusedProduct(Macro):
     width: int = 0  # The narrowest contraction or output width among its matmuls.
     multiply_adds: int = 0
     forward: Node | None = None  # Of a pullback: the node whose dtype it must share.
+
+
+@dataclasses.dataclass(frozen=True)
+class HalfProduct(Macro):
+    """A matmul or convolution that the precision pass has narrowed. Later passes can still tell which."""
+
+    product: Any  # An `ops.product.Product`.
