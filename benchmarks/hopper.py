@@ -79,7 +79,7 @@ def compile_for_card(jitted: Callable[..., Any], *args: Any) -> Program:
 def compile_lowered(lowered: jax.stages.Lowered) -> Program:
     with tempfile.TemporaryDirectory() as folder:
         try:
-            lowered.compile({**_OPTIONS, "xla_dump_to": folder})
+            lowered.compile({**_OPTIONS, "xla_dump_to": folder, "xla_dump_compact_gte": False})
         except jax.errors.JaxRuntimeError as error:
             if "Block level fusion config is required" not in str(error):  # The first matmul with no kernel.
                 raise

@@ -67,6 +67,19 @@ def test_a_sharded_weight_is_gathered_in_half_and_its_gradient_summed_in_float32
     assert rel_error(jax.jit(grad)(*args), jax.jit(jax.grad(sharded))(*args)) < 2e-2
 
 
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("activation", [jax.nn.gelu, lambda x: x], ids=["float32", "half"])
+def test_a_bias_gradient_gathers_no_cotangent(kind, activation):
+    def layers(w, bias, x):
+        return jnp.square(activation(x @ w + bias) @ w.T).sum()
+
+    with jax.set_mesh(mesh(kind)):
+        args = PARAMS["head"], D.normal(256), jax.device_put(X, P("data"))
+        mixed = jax.jit(jax.grad(amp(layers, level="O2"), (0, 1))).lower(*args).compile()
+        assert gathers(mixed) == 0
+        assert rel_error(mixed(*args), jax.jit(jax.grad(layers, (0, 1)))(*args)) < 2e-2
+
+
 def test_an_explicit_reshard_moves_half():
     def fn(w, x):
         return jnp.tanh(x @ jax.reshard(w, P())).std()

@@ -15,12 +15,12 @@ def loss(ws, x):
     return x.std()
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU needs no such pass")
-def test_o2_needs_far_less_memory_than_o1_for_the_same_gradients():
-    steps = [amp_jit(jax.grad(loss), level=level).lower(WS, X).compile() for level in ("O1", "O2")]
-    o1, o2 = (step.memory_analysis().temp_size_in_bytes for step in steps)
-    assert o2 < 0.75 * o1
-    assert rel_error(steps[1](WS, X), jax.grad(loss)(WS, X)) < 5e-2
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_the_same_gradients_need_far_less_memory(level):
+    jits = jax.jit, amp_jit(level=level)
+    plain, mixed = (jit(jax.grad(loss)).lower(WS, X).compile() for jit in jits)
+    assert mixed.memory_analysis().temp_size_in_bytes < 0.7 * plain.memory_analysis().temp_size_in_bytes
+    assert rel_error(mixed(WS, X), plain(WS, X)) < 5e-2
 
 
 def test_the_step_can_still_be_mapped_and_differentiated():

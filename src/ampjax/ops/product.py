@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from jax import lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from ampjax.core import compat
 from ampjax.core.graph import Node
 from ampjax.core.primitives import PRODUCTS
 from ampjax.core.tracing import trace
@@ -26,6 +28,7 @@ from ampjax.ops.scaling import lacks_range, scaled
 
 F32 = jnp.dtype("float32")
 FLOAT8_FORWARD, FLOAT8_BACKWARD = jnp.dtype("float8_e4m3fn"), jnp.dtype("float8_e5m2")
+_WIDE = 128
 
 
 class Operand(NamedTuple):
@@ -219,11 +222,26 @@ def _run_on_cpu(*args: Any, product: Product, jaxpr: Any) -> Any:
     return _plain(wide, lhs, rhs).astype(product.result_dtype)
 
 
+def _run_on_gpu(*args: Any, product: Product, jaxpr: Any) -> Any:
+    """A weight's gradient reads its operands from memory.
+
+    XLA would otherwise concatenate the cotangents of Q, K and V again for it, or so as to merge three.
+    """
+    if product.primitive is lax.dot_general_p and not any(x.scaled_to for x in product.operands):
+        (summed, _), _ = dict(product.params)["dimension_numbers"]
+        terms = math.prod(args[0].shape[axis] for axis in summed)
+        if all(isinstance(x.size, int) and _WIDE * terms <= x.size <= terms**2 for x in args):
+            args = lax.optimization_barrier(tuple(x.astype(product.dtype) for x in args))
+    return _plain(product, *args)
+
+
 _product_p = Primitive("half_product")
 _product_p.def_impl(_run)
 _product_p.def_abstract_eval(lambda *avals, product, jaxpr: jaxpr.out_avals[0])
 mlir.register_lowering(_product_p, mlir.lower_fun(_run, multiple_results=False))
 mlir.register_lowering(_product_p, mlir.lower_fun(_run_on_cpu, multiple_results=False), "cpu")
+mlir.register_lowering(_product_p, mlir.lower_fun(_run_on_gpu, multiple_results=False), "cuda")
+compat.check_through(_product_p)
 ad.primitive_jvps[_product_p] = _jvp
 ad.primitive_transposes[_product_p] = _transpose
 batching.primitive_batchers[_product_p] = _batch

@@ -1,7 +1,7 @@
-"""At O2 on a CPU, a backward pass that is already traced recomputes its float32 residuals.
+"""A backward pass that is already traced recomputes its elementwise residuals.
 
-XLA's GPU backend redoes elementwise work inside its fusions. Its CPU backend stores every step of a
-GELU or a norm until the backward pass, and would merge a plain copy of that work with the original.
+XLA would store the steps of a GELU in float32 until the backward pass (on a CPU, those of a norm too), and
+would merge a plain copy of that work with the original.
 """
 
 from __future__ import annotations
@@ -11,21 +11,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from ampjax.core import devices
 from ampjax.core.graph import Graph, Node, Value
 from ampjax.core.origin import Origin
 from ampjax.core.primitives import COMPARISONS
-from ampjax.policy import Level, Policy
-from ampjax.transforms.precision.program import F32, LARGE
-from ampjax.transforms.recompute import is_cheap
+from ampjax.policy import Policy
+from ampjax.transforms.precision.program import LARGE, is_inexact
+from ampjax.transforms.recompute import RECOMPUTING, is_cheap
 
 
 def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
-    if not devices.on_cpu():
-        return
     origins = {node: node.origin.within(outer) for node in graph.nodes}
     for node in graph.nodes:
         for body in node.bodies if node.name in ("scan", "while", "cond", "jit") else ():
@@ -33,8 +31,9 @@ def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
     backward = {node for node, origin in origins.items() if origin.backward}
     if not backward:
         return
-    at_o2 = (n for n, o in origins.items() if o.differentiated and policy.at(o).level == Level.O2)
-    sources = _large_sources([node for node in at_o2 if node not in backward])
+    mixed = (n for n, o in origins.items() if o.differentiated and policy.at(o).level in RECOMPUTING)
+    stored = {v for node in graph.nodes if not is_cheap(node) for v in node.inputs}.union(graph.outputs)
+    sources = _large_sources([node for node in mixed if node not in backward], stored)
     nodes: list[Node] = []
     copies: dict[Value, Value] = {}
     trigger: dict[Value, Value] = {}  # For each cotangent, the stored one that it was last made from.
@@ -59,17 +58,21 @@ def _can_trigger(node: Node, value: Value, after: Value | None) -> bool:
     return is_number and value.size > 0 and (after is not None or not is_cheap(node))
 
 
-def _large_sources(forward: list[Node]) -> dict[Value, frozenset[Value]]:
-    """The float32 values that can be made again from no more bytes, each with the large arrays it needs."""
+def _large_sources(forward: list[Node], stored: set[Value]) -> dict[Value, frozenset[Value]]:
+    """The values that can be made again from no more bytes, each with the large arrays it needs."""
     sources: dict[Value, frozenset[Value]] = {}
     for node in forward:
         if not is_cheap(node) or len(node.outputs) != 1:
             continue
         value = node.output
-        if value.dtype == F32 and value.size >= max(LARGE, *(v.size for v in node.inputs)):
+        if (
+            value not in stored
+            and is_inexact(value)
+            and value.size >= max(LARGE, *(v.size for v in node.inputs))
+        ):
             large = (v for v in node.inputs if v.node and v.size == value.size)
             needed = frozenset().union(*(sources.get(v, {v}) for v in large))
-            if sum(v.dtype.itemsize for v in needed) <= F32.itemsize:
+            if sum(v.dtype.itemsize for v in needed) <= value.dtype.itemsize:
                 sources[value] = needed
     return sources
 
@@ -82,6 +85,8 @@ def _recomputed(
         top = pending[-1]
         if top in copies:
             pending.pop()
+        elif top.size < value.size:
+            copies[top] = top
         elif top not in sources or top.node is None:
             origin = (top.node or value.node or nodes[-1]).origin
             nodes.append(Node.of(_after_p, [top, after], [top.aval], origin))
@@ -112,7 +117,7 @@ def _lower_for_cpu(context: Any, x: Any, after: Any) -> Any:
 _after_p = Primitive("after")
 _after_p.def_impl(lambda x, after: x)
 _after_p.def_abstract_eval(lambda x, after: x)
-mlir.register_lowering(_after_p, lambda context, x, after: [x])
+mlir.register_lowering(_after_p, mlir.lower_fun(lambda x, after: lax.optimization_barrier(x), False))
 mlir.register_lowering(_after_p, _lower_for_cpu, "cpu")
 ad.primitive_jvps[_after_p] = lambda primals, tangents: (primals[0], tangents[0])
 batching.primitive_batchers[_after_p] = lambda args, axes: (args[0], axes[0])

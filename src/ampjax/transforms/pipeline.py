@@ -48,5 +48,6 @@ def rewrite(graph: Graph, context: Context) -> None:
 def _finish(plan: precision.Plan, context: Context) -> None:
     precision.apply(plan, context)
     groups.apply(plan.program.graph, context)
+    precision.share_cotangents(plan)
     late_residuals.apply(plan.program.graph, context.policy)
     recompute.apply(plan.program.graph, context.policy)

@@ -1,7 +1,7 @@
-"""At O2, a derivative taken from outside saves half activations and recomputes float32 arithmetic.
+"""A derivative taken from outside saves half activations and recomputes float32 arithmetic.
 
-Without this, each float32 step of a GELU or a norm would be a residual of its own. XLA undoes the
-recomputation where it sees both passes; it cannot across a scan, or outside `jit`.
+Without this, each float32 step of a GELU or a norm would be a residual of its own. Where XLA sees both
+passes it is left to merge them again, unless it would then store such a step.
 """
 
 from __future__ import annotations
@@ -19,16 +19,21 @@ from ampjax.core.walker import evaluate
 from ampjax.policy import Level, Policy
 from ampjax.transforms.precision.program import F32, LARGE
 
+RECOMPUTING = Level.O1, Level.O2
+
 _REDUCTIONS = names("reduce_sum reduce_max reduce_min")
 # A named value is for the user's own remat policy to find.
-_CHEAP = (ELEMENTWISE | MOVES | _REDUCTIONS | names("broadcast_in_dim broadcast_and_cast")) - {"name"}
+_CHEAP = (ELEMENTWISE | MOVES | _REDUCTIONS | names("broadcast_in_dim broadcast_and_cast add_bias")) - {
+    "name"
+}
+_COSTLY = (TRANSCENDENTALS | names("tanh logistic")) - names("integer_pow square sqrt rsqrt")
 _LEAVES_RESIDUALS = TRANSCENDENTALS | names("mul div tanh logistic max min abs")
 
 
 def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
     def recomputable(node: Node) -> bool:
         origin = node.origin.within(outer)
-        return is_cheap(node) and not origin.differentiated and policy.at(origin).level == Level.O2
+        return is_cheap(node) and not origin.differentiated and policy.at(origin).level in RECOMPUTING
 
     if any(node.origin.backward for node in graph.nodes):
         return  # The derivative has been taken, and what remains is the optimizer.
@@ -56,6 +61,13 @@ def is_cheap(node: Node) -> bool:
     return node.name in _CHEAP and not node.effectful
 
 
+def _is_costly(node: Node) -> bool:
+    """Whether XLA's GPU backend would sooner store this node's float32 result than compute it twice."""
+    if node.bodies:
+        return any(map(_is_costly, node.bodies[0].nodes))
+    return node.name in _COSTLY
+
+
 def _leaves_large_residual(node: Node) -> bool:
     nonlinear = node.name in _LEAVES_RESIDUALS or bool(node.bodies)
     return nonlinear and any(v.dtype == F32 and v.size >= LARGE for v in node.outputs)
@@ -69,8 +81,11 @@ def _checkpointed(run: list[Node], results: list[Value]) -> Node:
     inputs = [v.node.inputs[0] if v.node in widenings and v.node else v for v in read]
     body = Graph(list(dict.fromkeys(inputs)), [*widenings, *run], results)
 
+    largest = max(v.size for v in made)
+    apart = any(_is_costly(node) and node.output.size == largest for node in run)
+
     def call(*args: Any) -> Sequence[Any]:
-        return jax.checkpoint(lambda *xs: evaluate(body, xs), prevent_cse=False, policy=_is_saved)(*args)
+        return jax.checkpoint(lambda *xs: evaluate(body, xs), prevent_cse=apart, policy=_is_saved)(*args)
 
     first = run[0].origin
     origin = Origin(first.traceback, first.name_stack[:0], first.context)

@@ -136,6 +136,49 @@ def test_o2_keeps_the_residual_stream_in_half_and_o1_does_not(name):
     assert (half_additions("O1"), half_additions("O2")) == (set(), {"add", "add_any"})
 
 
+@pytest.mark.parametrize(
+    "norm", [jax.nn.standardize, lambda x: x * lax.rsqrt((x * x).mean(-1, keepdims=True))]
+)
+def test_a_stream_may_pass_through_norms(norm):
+    def post_norm(ws, x):
+        x = x @ ws[0]
+        for w in ws[1:4]:
+            x = norm(x + jnp.tanh(x @ w) @ w.T)
+        return (x @ ws[4]).std()
+
+    step, ws = amp_jit(jax.grad(post_norm), level="O2"), list(Draws(1).weight(5, 64, 64))
+    assert [d.op for d in decisions(step, ws, X) if "residual stream" in d.reason].count("add") == 3
+    assert (
+        rel_error(
+            jax.jit(o2(jax.grad(post_norm)), compiler_options=TRUE_ROUNDING)(ws, X),
+            jax.grad(post_norm)(ws, X),
+        )
+        < 5e-2
+    )
+
+
+def test_the_derivative_of_an_exact_gelu_is_no_softmax():
+    grad = jax.grad(lambda w, x: (jax.nn.gelu(x @ w, approximate=False) @ w).std())
+    assert first_form(grad, W, X) == HALF
+
+
+@pytest.mark.parametrize("outside", [False, True])
+def test_a_kept_bias_sums_its_float32_cotangent(outside):
+    def loss(bias, x):
+        x = x @ W
+        with jax.named_scope("shift"):
+            x += bias
+        return (jax.nn.gelu(x) @ W).std()
+
+    def roundings(**options):
+        grad = jax.grad(amp(loss, **options), (0, 1)) if outside else amp(jax.grad(loss, (0, 1)), **options)
+        return len(op_types(grad, X[0], X, names={"reduce_precision"})), jax.jit(grad)(X[0], X)
+
+    (shared, rounded), (kept, exact) = roundings(), roundings(keep_f32=["shift"])
+    assert shared == kept + 1
+    assert rel_error(rounded, exact) < 1e-2
+
+
 def saved_bytes(fn, *args):
     pullback = jax.eval_shape(lambda *args: jax.vjp(fn, *args)[1], *args)
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pullback))
@@ -146,7 +189,7 @@ def test_o2_saves_less_than_half_for_a_grad_outside(name):
     loss, params = model(name)
     x = D.normal(1024, 64)
     saved = [saved_bytes(amp(loss, level=level), params, x) for level in ("O0", "O1", "O2")]
-    assert saved[0] > saved[1] > saved[2] and saved[2] < 0.4 * saved[0]
+    assert saved[2] <= saved[1] < 0.5 * saved[0] and saved[2] < 0.4 * saved[0]
 
 
 def test_a_differentiated_scan_stacks_its_residuals_in_half():

@@ -1,6 +1,7 @@
 """Mixed precision: `Plan` decides, `apply` carries it out."""
 
+from ampjax.transforms.precision.bias_gradients import share_cotangents
 from ampjax.transforms.precision.plan import Plan
 from ampjax.transforms.precision.rewrite import apply
 
-__all__ = ["Plan", "apply"]
+__all__ = ["Plan", "apply", "share_cotangents"]

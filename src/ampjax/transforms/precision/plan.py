@@ -12,6 +12,7 @@ from ampjax.core.graph import Graph, Node
 from ampjax.core.origin import Decision, Origin
 from ampjax.core.primitives import ATTRIBUTED_OP, SUMS
 from ampjax.transforms.context import Context
+from ampjax.transforms.precision import padding
 from ampjax.transforms.precision.float8 import float8_products
 from ampjax.transforms.precision.forms import Form, Forms, multiply_adds
 from ampjax.transforms.precision.overrides import UserChoices
@@ -25,7 +26,7 @@ _FIRST_BFLOAT16_GPU = 8.0
 
 
 class Plan:
-    """Decides the precision of a float32 graph without changing it. It is the same on every platform.
+    """Decides the precision of a float32 graph without changing it. Only padding depends on the device.
 
     `outer` is given for the graph of a custom derivative rule: it is the origin of the call.
     """
@@ -38,9 +39,13 @@ class Plan:
         self.forms = Forms(program, roles, self.sensitivity, self.user)
         self.float8 = float8_products(program, roles, self.forms)
         self.storage = Storage(program, roles, self.sensitivity, self.user, self.forms)
+        self.paddings = {n: p for n in self.forms if self._may_pad(n) and (p := padding.choose(n))}
 
     def is_half(self, product: Node) -> bool:
         return self.forms[product].form != Form.FLOAT32
+
+    def _may_pad(self, product: Node) -> bool:
+        return self.is_half(product) and self.program.policy[product].fuses
 
     def warn(self) -> None:
         """Of options that do not do what the user hopes."""
@@ -62,6 +67,8 @@ class Plan:
                 choice = (str(dtype), f"{dtype} with a float32 result", written)[form]
                 work = multiply_adds(node) * program.repeats(node)
                 yield Decision("precision", node.name, choice, reason, origin, work)
+                if node in self.paddings:
+                    yield Decision("kernel", node.name, "padded", padding.REASON, origin)
             elif node in self.storage.reasons:
                 yield Decision("precision", node.name, str(dtype), self.storage.reasons[node], origin)
             elif node.name == ATTRIBUTED_OP:

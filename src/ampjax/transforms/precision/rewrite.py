@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 
 from ampjax.core import calls, compat
-from ampjax.core.fused import FusedProduct
+from ampjax.core.fused import FusedProduct, HalfProduct
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.origin import Origin
 from ampjax.core.primitives import ELEMENTWISE
@@ -24,6 +23,7 @@ from ampjax.ops.scaling import lacks_range
 from ampjax.policy import Level, Policy
 from ampjax.transforms.context import Context
 from ampjax.transforms.patterns import rectifiers
+from ampjax.transforms.precision.bias_gradients import broadcast_and_cast
 from ampjax.transforms.precision.early_casts import cast_before_loop, gather_in_half
 from ampjax.transforms.precision.forms import Form
 from ampjax.transforms.precision.plan import Plan
@@ -124,13 +124,23 @@ class _Rewriter:
             dtype = self._plan.program.policy[node].dtype
             # Both passes share one cast, and so one all-gather. Otherwise the product casts for itself,
             # to keep the gradient in float32.
-            shares = node in self._plan.program.differentiated and not lacks_range(dtype)
             for i in operand_positions(node):
-                if (shares and types[i].dtype == F32) or node.inputs[i].dtype == dtype:
+                shares = node in self._plan.program.differentiated or self._rounds_anyway(
+                    node, node.inputs[i]
+                )
+                if (shares and types[i].dtype == F32 and not lacks_range(dtype)) or node.inputs[
+                    i
+                ].dtype == dtype:
                     types[i] = types[i].update(dtype=dtype, weak_type=False)
         elif (dtype := self._plan.storage.half_ops.get(node)) is not None:
             types = [self._half_type(v, t, node, dtype) for v, t in zip(node.inputs, types, strict=True)]
         return list(zip(node.inputs, types, strict=True))
+
+    def _rounds_anyway(self, product: Node, operand: Value) -> bool:
+        """Whether an activation's only gradient comes rounded from this product."""
+        plan = self._plan
+        only_reader = plan.program.users[operand] == [product] and operand in plan.roles.activations
+        return only_reader and product.name != "conv_general_dilated" and product not in plan.float8
 
     def _half_type(self, value: Value, traced: Any, node: Node, dtype: Any) -> Any:
         if traced.dtype != F32:
@@ -194,7 +204,8 @@ class _Rewriter:
             fn = functools.partial(_with_result_dtypes, node.primitive.fn, dtypes)
             return dataclasses.replace(node.primitive, fn=fn), {**node.params, "dtype": policy.dtype}
         if policy.level == Level.O3 and node not in plan.float8:
-            return Macro(node.name, functools.partial(_all_half, node.primitive, policy.dtype)), node.params
+            product = functools.partial(_all_half, node.primitive, policy.dtype, **node.params)
+            return Macro(node.name, self._padded(node, product, dtypes[0])), {}
         cotangents = [False, False]
         if node in plan.program.backward:
             cotangents = [v in plan.roles.cotangents for v in operands(node)]
@@ -207,28 +218,30 @@ class _Rewriter:
             for is_cotangent, value in zip(cotangents, operands(node), strict=True)
         ]
         product = Product.of(node, policy.dtype, plan.forms[node].form == Form.HALF, roles)
-        return Macro("half_product", lambda *args: [product(*args).astype(dtypes[0])]), {}
+        return HalfProduct("half_product", self._padded(node, product, dtypes[0]), product), {}
+
+    def _padded(self, node: Node, product: Callable[..., Any], dtype: Any) -> Callable[..., list[Any]]:
+        run = self._plan.paddings[node].wrap(product) if node in self._plan.paddings else product
+        return lambda *args: [run(*args).astype(dtype)]
 
 
 def _cast_node(value: Value, aval: Any, origin: Origin) -> Node:
     if value.shape != aval.shape:
-        return Node.of(_BROADCAST_AND_CAST, [value], [aval], origin, shape=aval.shape, dtype=aval.dtype)
+        return Node.of(_BROADCAST_AND_CAST, [value], [aval], origin, aval=aval)
     params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
     return Node.of(lax.convert_element_type_p, [value], [aval], origin, **params)
 
 
-_BROADCAST_AND_CAST = Macro(
-    "broadcast_and_cast", lambda x, shape, dtype: [jnp.broadcast_to(x, shape).astype(dtype)]
-)
+_BROADCAST_AND_CAST = Macro("broadcast_and_cast", lambda x, aval: [broadcast_and_cast(x, aval)])
 
 
 def _with_result_dtypes(fn: Any, dtypes: Sequence[Any], /, *args: Any, **params: Any) -> list[Any]:
     return [x if x.dtype == d else x.astype(d) for x, d in zip(fn(*args, **params), dtypes, strict=True)]
 
 
-def _all_half(primitive: Any, dtype: Any, /, lhs: Any, rhs: Any, *rest: Any, **params: Any) -> list[Any]:
+def _all_half(primitive: Any, dtype: Any, /, lhs: Any, rhs: Any, *rest: Any, **params: Any) -> Any:
     lhs, rhs = (lax.convert_element_type(x, dtype) for x in (lhs, rhs))
-    return [bind_fenced(primitive, lhs, rhs, *rest, **{**params, "preferred_element_type": dtype})]
+    return bind_fenced(primitive, lhs, rhs, *rest, **{**params, "preferred_element_type": dtype})
 
 
 def _retype_params(node: Node, dtype: Any) -> None:

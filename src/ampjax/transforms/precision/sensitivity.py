@@ -77,7 +77,7 @@ class Sensitivity:
         return None
 
     def _needs_wide_operand(self, node: Node) -> str | None:
-        if node.name in _EXPONENTIALS and not self._is_softplus_tail(node):
+        if node.name in _EXPONENTIALS and not (self._is_softplus_tail(node) or self._is_slope_of_erf(node)):
             return "it goes into an exponential, such as a softmax"
         if node.name in _SELECTIONS or node.name == "fft":
             return f"it goes into {node.name}"
@@ -89,6 +89,15 @@ class Sensitivity:
         """exp(-|x|) shrinks faster than the error of x grows."""
         operand = exp.inputs[0].node
         return operand is not None and operand.name == "neg" and operand.inputs[0].op == "abs"
+
+    def _is_slope_of_erf(self, exp: Node) -> bool:
+        """The exp(-x²) in the derivative of an exact GELU, which is no more sensitive than the GELU."""
+        square = (
+            exp.inputs[0].node.inputs[0].node if exp.inputs[0].node and exp.inputs[0].op == "neg" else None
+        )
+        if square is None or square.name not in ("square", "integer_pow"):
+            return False
+        return any(node.name in ("erf", "erfc") for node in self._program.users[square.inputs[0]])
 
     def _is_sum_of_products(self, value: Value, node: Node) -> bool:
         root = self._program.root(value, COPIES)

@@ -12,6 +12,7 @@ from ampjax.transforms.precision.program import COPIES, LARGE, Program, is_produ
 _MOST_ADDITIONS = 64
 
 _PASS_ON = MOVES | names("max select_n convert_element_type reduce_precision")  # relu and dropout too
+_NORMALISES = names("add sub mul div")
 
 
 def stream_additions(
@@ -40,12 +41,19 @@ def _chains(program: Program, half_operands: list[Value]) -> Iterator[list[Node]
 
     chain_of: dict[Node, list[Node]] = {}
     unsafe: set[Node] = set()
+    normalised: dict[Value, Value] = {}  # A stream may pass through a norm, as in BERT.
     for node in program.nodes:
-        if node.name != "add" or node in program.backward or node.output.size < LARGE:
-            continue
-        if node.output not in feeds_half_product or any(program.is_broadcast(v, node) for v in node.inputs):
+        if node.name not in _NORMALISES or node in program.backward or node.output.size < LARGE:
             continue
         roots = [program.root(v, _PASS_ON - {"select_n"}) for v in node.inputs]
+        if node.name != "add" or any(program.is_broadcast(v, node) for v in node.inputs):
+            for root in roots:
+                if root in normalised or (root.node in chain_of and _has_statistics(program, root)):
+                    normalised[node.output] = normalised.get(root, root)
+            continue
+        if node.output not in feeds_half_product:
+            continue
+        roots = [normalised.get(root, root) for root in roots]
         earlier = [root.node for root in roots if root.node in chain_of and _branches(program, root)]
         chain_of[node] = chain_of[earlier[0]] if earlier else []
         chain_of[node].append(node)
@@ -55,6 +63,11 @@ def _chains(program: Program, half_operands: list[Value]) -> Iterator[list[Node]
     for node, chain in chain_of.items():
         if node is chain[0] and unsafe.isdisjoint(chain):
             yield chain
+
+
+def _has_statistics(program: Program, value: Value) -> bool:
+    squares = COPIES | names("square integer_pow mul")
+    return any(node.name == "reduce_sum" for node in program.consumers(value, squares))
 
 
 def _branches(program: Program, value: Value) -> bool:

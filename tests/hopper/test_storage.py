@@ -1,0 +1,62 @@
+"""What XLA stores between the matmuls of a transformer block."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+
+from ampjax import amp, amp_jit
+from tests.hopper.compiled import kernels, shaped, traffic
+
+X = shaped(8, 512, 512)
+
+
+class Blocks(nn.Module):
+    activation: object
+    post_norm: bool = False
+    dtype: object = jnp.float32
+
+    @nn.compact
+    def __call__(self, x):
+        dense = functools.partial(nn.Dense, dtype=self.dtype)
+        x = dense(512)(x)
+        for _ in range(3):
+            norm = nn.LayerNorm(dtype=self.dtype)
+            x += dense(512)(self.activation(dense(2048)(x if self.post_norm else norm(x))))
+            x = norm(x) if self.post_norm else x
+        return dense(16)(x).astype(jnp.float32).std()
+
+
+def step(model, position):
+    jitted = {
+        "plain": jax.jit(jax.grad(model.apply)),
+        "inside": amp_jit(jax.grad(model.apply), level="O2"),
+        "outside": jax.jit(jax.grad(amp(model.apply, level="O2"))),
+    }[position]
+    return kernels(jitted, jax.eval_shape(model.init, jax.random.key(0), X), X)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [Blocks(nn.gelu), Blocks(functools.partial(nn.gelu, approximate=False), post_norm=True)],
+    ids=["GPT", "BERT"],
+)
+def test_o2_moves_fewer_bytes_than_flax_bfloat16(model):
+    flax = traffic(step(model.clone(dtype=jnp.bfloat16), "plain"))
+    for position in "inside", "outside":
+        found = step(model, position)
+        assert traffic(found) < flax
+        assert not [
+            k.name for k in found if "f32[8,512,2048]" in k.signature or "f32[4096,2048]" in k.signature
+        ]
+
+
+def test_cotangents_are_concatenated_once():
+    def loss(w, x):
+        a, b, c = (jnp.tanh(part) for part in jnp.split(x @ w[0], 3, -1))
+        return sum((part @ w[1]).std() for part in (a, b, c))
+
+    found = kernels(amp_jit(jax.grad(loss, (0, 1)), level="O2"), (shaped(512, 1536), shaped(512, 512)), X)
+    assert "before_matmul" not in {k.name for k in found if "1536" in k.signature and "4096" in k.signature}
