@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +13,21 @@ from jax import lax
 from jax.interpreters import ad
 
 from ampjax.ops.fused import Flags, FusedOp
-from ampjax.ops.logit_chunks import Vocabulary, is_float, sweep, wide
+from ampjax.ops.logit_chunks import (
+    Chunks,
+    Projection,
+    Some,
+    Vocabulary,
+    floats,
+    is_float,
+    replaced,
+    sweep,
+    wide,
+)
+from ampjax.ops.logit_summary import Softmax, summarised_sweep
+from ampjax.ops.scaling import lacks_range
 
 Arrays = Sequence[jax.Array]
-Some = Mapping[int, jax.Array]  # Some of a list's arrays, by position.
 
 
 class Row(NamedTuple):
@@ -37,20 +48,19 @@ class Result(NamedTuple):
 class Head:
     """A loss in three stages. Each is given half floats as float32.
 
-    - `arrange(*args)` gives the arrays that `sweep` takes.
+    - `arrange(*args)` gives the arrays that `Chunks` takes, after an axis for each `vmap` over the weight.
     - `per_token(vocabulary, logits, *others)` gives an array for each of `rows`.
     - `results` are the loss, and then by-products such as predictions.
     """
 
-    avals: tuple[
-        Any, ...
-    ]  # Of the arguments. One may arrive narrower, and its gradient is still of this type.
+    # Of the arguments. One may arrive narrower, and its gradient is still of this type.
+    avals: tuple[Any, ...]
     arrange: Callable[..., Arrays]
     per_token: Callable[..., list[jax.Array]]
     rows: tuple[Row, ...]
     results: tuple[Result, ...]
-    dtype: Any  # Of the matmuls' operands.
-    precision: Any
+    softmax: Softmax | None  # `per_token` again, if one pass over the logits can give all that it needs.
+    projection: Projection
     # The loss is a scalar, so each token's cotangent is known beforehand, but for one factor. The gradient
     # is then formed while the logits are at hand. If nothing reads it, it is dead code.
     one_pass: bool
@@ -90,8 +100,9 @@ def _by_product(head: Head, index: int) -> FusedOp:
 def _plain(head: Head, index: int, *args: jax.Array) -> jax.Array:
     def whole(*args: jax.Array) -> list[jax.Array]:
         x, w, *others = head.arrange(*args)
-        logits = jnp.matmul(x, w, precision=head.precision)
-        return _restored(head, head.per_token(Vocabulary(w.shape[1]), logits, *others))
+        project = functools.partial(jnp.matmul, precision=head.projection.precision)
+        logits = _for_each_weight(project, w)(x, w)
+        return _restored(head, head.per_token(Vocabulary(w.shape[-1]), logits, *others))
 
     rows = _with_automatic_sharding(head, whole, [row.aval for row in head.rows])(*_widened(args))
     return head.results[index].compute(rows, _widened(args))
@@ -106,7 +117,7 @@ def _forward(head: Head, *given: jax.Array) -> tuple[jax.Array, tuple[jax.Array,
 
 def _backward(head: Head, args: Arrays, out: Any, residuals: Arrays, cotangent: Any, wanted: Flags) -> list:
     if head.one_pass:
-        saved = zip(_floats(args), residuals[len(head.results) - 1 :], strict=True)
+        saved = zip(floats(args), residuals[len(head.results) - 1 :], strict=True)
         gradients: Some = {i: unit * cotangent.astype(unit.dtype) for i, unit in saved}
     else:
         _, gradients = _gradients(head, 0, _widened(args), cotangent)
@@ -118,10 +129,10 @@ def _gradients(head: Head, index: int, args: Arrays, cotangent: jax.Array | None
     result = head.results[index]
 
     def pulled(rows: Arrays) -> tuple[Some, Some]:
-        def compute(read: Some, floats: Some) -> jax.Array:
-            return result.compute(_with(rows, read), _with(args, floats))
+        def compute(read: Some, moving: Some) -> jax.Array:
+            return result.compute(replaced(rows, read), replaced(args, moving))
 
-        out, pull = jax.vjp(compute, {i: rows[i] for i in result.reads}, _floats(args))
+        out, pull = jax.vjp(compute, {i: rows[i] for i in result.reads}, floats(args))
         return pull(lax.full_like(out, 1) if cotangent is None else cotangent.astype(out.dtype))
 
     # The result is linear in the rows, so any rows give their cotangents.
@@ -134,20 +145,36 @@ def _in_chunks(head: Head, args: Arrays, d_rows: Some) -> tuple[Arrays, Some]:
     """The rows and, if some have cotangents, their pullback to the float arguments."""
 
     def run(args: Arrays, d_rows: Some) -> tuple[Arrays, Some]:
-        def arrange(floats: Some) -> tuple[Some, Arrays]:
-            arrays = head.arrange(*_with(args, floats))
-            return _floats(arrays), arrays
+        def arrange(moving: Some) -> tuple[Some, Arrays]:
+            arrays = head.arrange(*replaced(args, moving))
+            return floats(arrays), arrays
 
-        _, pull, arrays = jax.vjp(arrange, _floats(args), has_aux=True)
+        _, pull, arrays = jax.vjp(arrange, floats(args), has_aux=True)
         seeds = {}
         for i, cotangent in d_rows.items():
             like = jnp.zeros_like(arrays[0][..., :1], wide(cotangent.dtype))
             (seeds[i],) = jax.vjp(head.rows[i].restore, like)[1](cotangent)
-        rows, gradients = sweep(head.per_token, arrays, seeds, head.dtype, head.precision)
+        rows, gradients = _for_each_weight(functools.partial(_sweep, head), arrays[1])(arrays, seeds)
         return _restored(head, rows), pull(gradients)[0] if seeds else {}
 
-    avals = [row.aval for row in head.rows], {i: head.avals[i] for i in _floats(args) if d_rows}
+    avals = [row.aval for row in head.rows], {i: head.avals[i] for i in floats(args) if d_rows}
     return _with_automatic_sharding(head, run, avals)(args, d_rows)
+
+
+def _sweep(head: Head, arrays: Arrays, seeds: Some) -> tuple[Arrays, Some]:
+    chunks = Chunks(arrays, head.projection)
+    exact = functools.partial(sweep, head.per_token, chunks, seeds)
+    if head.softmax and not lacks_range(head.projection.dtype):
+        rows, gradients = summarised_sweep(head.softmax, chunks, seeds, exact)
+    else:
+        rows, gradients = exact()
+    return rows, chunks.unpadded(gradients)
+
+
+def _for_each_weight(fn: Callable[..., Any], w: jax.Array) -> Callable[..., Any]:
+    for _ in w.shape[:-2]:
+        fn = jax.vmap(fn)
+    return fn
 
 
 def _with_automatic_sharding(head: Head, fn: Callable[..., Any], avals: Any) -> Callable[..., Any]:
@@ -165,11 +192,3 @@ def _restored(head: Head, arrays: Arrays) -> list[jax.Array]:
 
 def _widened(args: Arrays) -> list[jax.Array]:
     return [x.astype(wide(x.dtype)) for x in args]
-
-
-def _floats(arrays: Arrays) -> dict[int, jax.Array]:
-    return {i: x for i, x in enumerate(arrays) if is_float(x)}
-
-
-def _with(arrays: Arrays, new: Some) -> list[jax.Array]:
-    return [new.get(i, x) for i, x in enumerate(arrays)]

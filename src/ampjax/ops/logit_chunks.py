@@ -16,14 +16,16 @@ from ampjax.core import devices
 from ampjax.ops.cpu_dot import bind_fenced, contraction_last
 from ampjax.ops.scaling import lacks_range, scaled
 
+Some = Mapping[int, jax.Array]  # Some of a list's arrays, by position.
+
 _ALIGNMENT = 128  # A GPU's matmul is several times slower at an odd width.
 
 
-def chunk_count(tokens: int, words: int) -> int:
+def chunk_count(tokens: int, bytes_each: int) -> int:
     """Each chunk adds to the whole of the weight's gradient, and costs an accelerator some launches."""
     if devices.on_cpu():
-        return max(tokens // max(256, 2**22 // words), 1)
-    return next((count for count in (1, 2, 4) if tokens * words <= count * 2**27), 8)
+        return max(tokens // max(256, 2**24 // bytes_each), 1)
+    return next((n for n, most in {1: 2**28, 2: 2**29, 4: 2**31}.items() if tokens * bytes_each <= most), 8)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,11 +68,15 @@ class _Split(NamedTuple):
     rows: int
 
     @classmethod
-    def of(cls, tokens: Sequence[int], words: int) -> _Split:
-        groups = [math.gcd(size, jax.device_count()) for size in tokens]
-        axis = max(range(len(tokens)), key=lambda i: tokens[i] // groups[i])
-        length = tokens[axis] // groups[axis]
-        return cls(axis, groups[axis], length, math.ceil(length / chunk_count(math.prod(tokens), words)))
+    def of(cls, x: jax.Array, bytes_each: int) -> _Split:
+        tokens, mesh = x.shape[:-1], jax.typeof(x).sharding.mesh
+        sharers = math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+        count = chunk_count(math.prod(tokens) // sharers, bytes_each)
+        groups = [math.gcd(size, jax.device_count() if mesh.empty else sharers) for size in tokens]
+        lengths = [size // group for size, group in zip(tokens, groups, strict=True)]
+        # Chunks of the first axis need no transpose to be joined.
+        axis = lengths.index(max(lengths)) if lengths[0] % count else 0
+        return cls(axis, groups[axis], lengths[axis], math.ceil(lengths[axis] / count))
 
     @property
     def starts(self) -> np.ndarray:
@@ -106,10 +112,11 @@ class _Split(NamedTuple):
         return x.reshape(*x.shape[: self.axis], self.groups, *sizes, *x.shape[self.axis + 1 :])
 
 
-def _aligned(x: jax.Array) -> jax.Array:
+def _aligned(x: jax.Array, axis: int = -1) -> jax.Array:
     """Pads with copies of the last word. They are as finite as it is, so a zero cotangent cancels them."""
-    missing = -x.shape[-1] % _ALIGNMENT if x.shape[-1] > 1 else 0
-    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)], "edge") if missing else x
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = (0, -x.shape[axis] % _ALIGNMENT if x.shape[axis] > 1 else 0)
+    return jnp.pad(x, widths, "edge") if any(widths[axis]) else x
 
 
 def is_float(x: Any) -> bool:
@@ -121,54 +128,112 @@ def wide(dtype: Any) -> Any:
     return jnp.promote_types(dtype, jnp.float32) if jnp.issubdtype(dtype, jnp.floating) else dtype
 
 
-def sweep(
-    rows: Callable[..., list[jax.Array]],
-    arrays: Sequence[jax.Array],
-    cotangents: Mapping[int, jax.Array],
-    dtype: Any,
-    precision: Any,
-) -> tuple[list[jax.Array], dict[int, jax.Array]]:
-    """`rows(vocabulary, x @ w, *others)`, and by position the gradients of the float `arrays`.
+class Projection(NamedTuple):
+    """How the matmuls run."""
+
+    dtype: Any  # Of their operands.
+    precision: Any
+    words_first: bool  # The weight is stored as (words, depth), as an embedding is.
+    copies: int = 1  # How many projections run side by side, under `vmap`.
+
+
+class Chunks:
+    """The loop over chunks, and the three matmuls of each.
 
     `arrays` are `x` (*tokens, depth), `w` (depth, words) and others that broadcast to (*tokens, words).
-    `cotangents` are those of some of the results, by position. Matmul operands are rounded to `dtype`.
     """
-    x, w, *others = arrays
-    vocabulary = Vocabulary(w.shape[1])
-    split = _Split.of(x.shape[:-1], vocabulary.size)
-    chunked = {0: x.astype(dtype)} | {i: a for i, a in enumerate(others, 2) if a.shape[split.axis] > 1}
-    shared = {i: _aligned(a) for i, a in enumerate([w.astype(dtype), *others], 1) if i not in chunked}
-    moving = [i for i, a in enumerate(arrays) if cotangents and is_float(a)]
-    tokens = tuple(range(x.ndim - 1))
 
-    def product(lhs: jax.Array, rhs: jax.Array, left: Sequence[int], right: Sequence[int]) -> jax.Array:
+    def __init__(self, arrays: Sequence[jax.Array], projection: Projection):
+        x, w = arrays[:2]
+        self.arrays, self.projection, self.vocabulary = arrays, projection, Vocabulary(w.shape[1])
+        self.x, self.table = x.astype(projection.dtype), _aligned(w.T.astype(projection.dtype), 0)
+        self._tokens = tuple(range(x.ndim - 1))
+        # A CPU's library would have to transpose the logits to put their words first.
+        self._words_first = projection.words_first and not devices.on_cpu()
+
+    def logits(self, x: jax.Array, table: jax.Array, dtype: Any = None) -> jax.Array:
+        return self._product(x, table, [len(self._tokens)], [1], dtype)
+
+    def x_gradient(self, d_logits: jax.Array) -> jax.Array:
+        return self._product(d_logits, self.table, [len(self._tokens)], [0])
+
+    def w_gradient(self, x: jax.Array, d_logits: jax.Array) -> jax.Array:
+        operands = (d_logits, x) if self._words_first else (x, d_logits)
+        return self._product(*operands, self._tokens, self._tokens)
+
+    def _product(
+        self, lhs: jax.Array, rhs: jax.Array, left: Sequence[int], right: Sequence[int], dtype: Any = None
+    ) -> jax.Array:
         lhs, numbers = contraction_last(lhs, ((tuple(left), tuple(right)), ((), ())))
-        options = {"precision": precision, "preferred_element_type": wide(dtype), "out_sharding": None}
-        return bind_fenced(lax.dot_general_p, lhs, rhs, dimension_numbers=numbers, **options)
+        options = {"precision": self.projection.precision, "preferred_element_type": dtype or wide(lhs.dtype)}
+        return bind_fenced(
+            lax.dot_general_p, lhs, rhs, dimension_numbers=numbers, out_sharding=None, **options
+        )
 
-    def step(totals: dict[int, jax.Array], chunk: Any) -> Any:
-        start, seeds = chunk
-        own = {i: split.take(a, start) for i, a in chunked.items()}
-        x, w = own[0], shared[1]
-        others = [shared[i] if i in shared else _aligned(own[i]) for i in range(2, len(arrays))]
+    def run(
+        self, step: Callable[..., tuple[Any, dict[int, jax.Array]]], cotangents: Some, itemsize: int
+    ) -> tuple[Any, Some]:
+        """Joins what `step(x, others, seeds)` gives for each chunk: results, and gradients by position.
 
-        def run(logits: jax.Array, floats: dict[int, jax.Array]) -> Any:
-            results = rows(vocabulary, logits, *(floats.get(i, a) for i, a in enumerate(others, 2)))
+        `seeds` are the chunk's part of `cotangents`. If there are any, each float array needs a gradient.
+        `itemsize` is that of the logits that the step stores.
+        """
+        arrays = self.arrays
+        split = _Split.of(self.x, itemsize * self.vocabulary.size * self.projection.copies)
+        shared = {i: _aligned(a) for i, a in enumerate(arrays) if i > 1 and a.shape[split.axis] == 1}
+
+        def body(totals: dict[int, jax.Array], chunk: Any) -> Any:
+            start, seeds = chunk
+            others = [
+                shared[i] if i in shared else _aligned(split.take(arrays[i], start))
+                for i in range(2, len(arrays))
+            ]
+            results, gradients = step(split.take(self.x, start), others, seeds)
+            return {i: total + gradients.pop(i) for i, total in totals.items()}, (results, gradients)
+
+        summed = shared | {1: self.table if self._words_first else self.table.T} if cotangents else {}
+        zeros = {i: jnp.zeros_like(a, arrays[i].dtype) for i, a in summed.items() if is_float(a)}
+        totals, stacked = lax.scan(body, zeros, (split.starts, jax.tree.map(split.cut, cotangents)))
+        results, gradients = jax.tree.map(split.join, stacked)
+        return results, gradients | totals
+
+    def to_every_word(self, gradient: jax.Array, row: jax.Array) -> jax.Array:
+        """Adds one (depth,) vector to each word's part of the weight's gradient from `run`."""
+        return gradient + (row if self._words_first else row[:, None])
+
+    def unpadded(self, gradients: Some) -> Some:
+        """The gradients from `run`, with the types of the arrays."""
+        upright = {i: g.T if i == 1 and self._words_first else g for i, g in gradients.items()}
+        return {
+            i: g[..., : self.arrays[i].shape[-1]].astype(self.arrays[i].dtype) for i, g in upright.items()
+        }
+
+
+def floats(arrays: Sequence[jax.Array], start: int = 0) -> dict[int, jax.Array]:
+    return {i: x for i, x in enumerate(arrays, start) if is_float(x)}
+
+
+def replaced(arrays: Sequence[jax.Array], new: Some, start: int = 0) -> list[jax.Array]:
+    return [new.get(i, x) for i, x in enumerate(arrays, start)]
+
+
+def sweep(rows: Callable[..., list[jax.Array]], chunks: Chunks, cotangents: Some) -> tuple[Any, Some]:
+    """`rows(vocabulary, x @ w, *others)`, and the pullback of the `cotangents` of some of those."""
+    dtype = chunks.projection.dtype
+
+    def step(x: jax.Array, others: Sequence[jax.Array], seeds: Some) -> Any:
+        def run(logits: jax.Array, moving: Some) -> Any:
+            results = rows(chunks.vocabulary, logits, *replaced(others, moving, 2))
             return {i: results[i] for i in seeds}, results
 
-        logits = product(x, w, [len(tokens)], [0])
-        if not moving:
-            return totals, (run(logits, {})[1], {})
-        _, pull, results = jax.vjp(run, logits, {i: others[i - 2] for i in moving[2:]}, has_aux=True)
+        logits = chunks.logits(x, chunks.table)
+        if not seeds:
+            return run(logits, {})[1], {}
+        _, pull, results = jax.vjp(run, logits, floats(others, 2), has_aux=True)
         d_logits, gradients = pull(seeds)
         d_logits, factor = scaled(d_logits, dtype) if lacks_range(dtype) else (d_logits.astype(dtype), 1.0)
-        gradients[0] = product(d_logits, w, [len(tokens)], [1]) * factor
-        gradients[1] = product(x, d_logits, tokens, tokens) * factor
-        totals = {i: total + gradients.pop(i) for i, total in totals.items()}
-        return totals, (results, gradients)
+        gradients[0] = chunks.x_gradient(d_logits) * factor
+        gradients[1] = chunks.w_gradient(x, d_logits) * factor
+        return results, gradients
 
-    zeros = {i: jnp.zeros_like(shared[i], arrays[i].dtype) for i in moving if i in shared}
-    totals, stacked = lax.scan(step, zeros, (split.starts, jax.tree.map(split.cut, cotangents)))
-    results, gradients = jax.tree.map(split.join, stacked)
-    gradients = (gradients | totals).items()
-    return results, {i: g[..., : arrays[i].shape[-1]].astype(arrays[i].dtype) for i, g in gradients}
+    return chunks.run(step, cotangents, wide(dtype).itemsize)

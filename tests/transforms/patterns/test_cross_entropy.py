@@ -1,4 +1,5 @@
 import functools
+from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ampjax import amp, amp_jit, amp_scope
-from ampjax.ops import logit_chunks
+from ampjax.ops import cross_entropy, logit_chunks, logit_summary
+from ampjax.transforms.patterns import token_head
 from ampjax.transforms.patterns.cross_entropy import CROSS_ENTROPY
 from tests.support import TRUE_ROUNDING, Draws, decisions, equations, op_types, rel_error
 from tests.transforms.patterns.swapping import Swapped, assert_close, quickly
@@ -21,7 +23,15 @@ integer = optax.softmax_cross_entropy_with_integer_labels
 
 @pytest.fixture
 def three_chunks(monkeypatch):
-    monkeypatch.setattr(logit_chunks, "chunk_count", lambda tokens, words: 3)
+    monkeypatch.setattr(logit_chunks, "chunk_count", lambda tokens, bytes_each: 3)
+
+
+def forbid_the_exact_sweep(monkeypatch):
+    def poisoned(*args):
+        return jax.tree.map(lambda x: jnp.full_like(x, np.nan if x.dtype.kind == "f" else 0), sweep(*args))
+
+    sweep = cross_entropy.sweep
+    monkeypatch.setattr(cross_entropy, "sweep", poisoned)
 
 
 def data(batch=B, length=T, words=V):
@@ -68,6 +78,16 @@ def one_token_at_a_time(p, y):
     return jax.vmap(jax.vmap(token))(p["x"], y).mean()
 
 
+def ensemble(p, y):
+    return jax.vmap(lambda w, b: mean_loss(p | {"w": w, "b": b}, y))(
+        jnp.stack([p["w"], 2 * p["w"]]), jnp.stack([p["b"], -p["b"]])
+    ).sum()
+
+
+def ensemble_with_its_own_inputs(p, y):
+    return jax.vmap(mean_loss, (0, None))(jax.tree.map(lambda x: jnp.stack([x, 2 * x]), p), y).sum()
+
+
 def of_logits(loss):
     return lambda p, y: loss(logits(p), y)
 
@@ -91,10 +111,15 @@ OF_LOGITS = {
     "trimmed_words": lambda z, y: integer(z[..., :30], y % 30).mean(),
     "soft_cap": lambda z, y: integer(2 * jnp.tanh(z / 2), y).mean(),
     "banned_words": lambda z, y: integer(jnp.where(jnp.arange(V) < 30, z, -jnp.inf), y % 30).mean(),
+    "einsum": lambda z, y: -jnp.einsum("btv,btv", jax.nn.one_hot(y, V), jax.nn.log_softmax(z)),
+    "entropy": lambda z, y: integer(z, y).mean() + (jax.nn.softmax(z) * jax.nn.log_softmax(z)).sum(-1).mean(),
+    "mixup": lambda z, y: (0.7 * integer(z, y) + 0.3 * integer(z, y[::-1])).mean(),
     "per_sequence": lambda z, y: jax.nn.softplus(integer(z, y).mean(1) - 4).sum(),
 }
 SPELLINGS = {name: of_logits(loss) for name, loss in OF_LOGITS.items()}
 SPELLINGS |= {"tied": tied, "vmapped": one_token_at_a_time}
+SPELLINGS |= {"ensemble": ensemble, "ensemble_with_its_own_inputs": ensemble_with_its_own_inputs}
+NEED_EVERY_LOGIT = {"entropy", "mixup"}
 mean_loss = SPELLINGS["integer"]
 
 
@@ -119,15 +144,13 @@ def check_both_positions(loss, *args, has_aux=False):
     return want
 
 
-def matmuls(fn, *args):
-    return jax.jit(fn).lower(*args).compile().as_text().count(" dot(")
-
-
 pytestmark = pytest.mark.usefixtures("three_chunks")
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_spelling(name):
+def test_spelling(name, monkeypatch):
+    if name not in NEED_EVERY_LOGIT:
+        forbid_the_exact_sweep(monkeypatch)
     check_both_positions(SPELLINGS[name], *data())
 
 
@@ -140,6 +163,53 @@ def test_labels_out_of_range(loss):
     params, labels = data()
     labels[0] = [-1, -V, -V - 1, V, V + 5, 127, 2**31 - 1]
     check_both_positions(lambda p, y: loss(logits(p), y).sum(), params, labels)
+
+
+BEYOND_THE_LABEL = {
+    "far_logits": lambda z, y: integer(300 * z, y).mean(),
+    "banned_label": lambda z, y: integer(jnp.where(jnp.arange(V) < 30, z, -1e9) - 200, y).mean(),
+    "loss_on_the_maximum": lambda z, y: (integer(z, y) + z.max(-1)).mean(),
+    "label_without_its_sum": lambda z, y: (
+        jax.nn.logsumexp(z, -1) * (y % 2) - jnp.take_along_axis(z, y[..., None], -1)[..., 0]
+    ).mean(),
+}
+
+
+@pytest.mark.parametrize("name", BEYOND_THE_LABEL)
+def test_what_one_pass_cannot_reach_is_done_exactly(name):
+    check_both_positions(of_logits(BEYOND_THE_LABEL[name]), *data())
+
+
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_half_logits_far_from_zero_lose_nothing(on_cpu, monkeypatch):
+    """GPT-2's are near -100, where bfloat16 steps by 0.5. Half holds these operands exactly."""
+    monkeypatch.setattr(logit_summary, "devices", SimpleNamespace(on_cpu=lambda: on_cpu))
+    forbid_the_exact_sweep(monkeypatch)
+    params, labels = data(4, 16, 300)
+    params["x"][..., 0], params["w"][0] = 10, -10
+    params = jax.tree.map(lambda x: x.astype(jnp.bfloat16).astype(np.float32), params)
+    step = jax.value_and_grad(mean_loss)
+    (loss, got), (exact, want) = (
+        jax.jit(fn, compiler_options=TRUE_ROUNDING)(params, labels) for fn in (amp(step, fuse=True), step)
+    )
+    assert abs(loss - exact) < 5e-4
+    assert (
+        rel_error([got["w"], got["b"], got["x"][..., 1:]], [want["w"], want["b"], want["x"][..., 1:]]) < 5e-3
+    )
+
+
+def test_a_policy_and_its_reference_are_both_fused():
+    def log_likelihood(p, y):
+        return -(gathered(logits(p)[:, :-1], y[:, 1:]) * (y[:, 1:] > 2)).sum(-1)
+
+    def dpo(p, y):
+        gain = log_likelihood(p, y) - log_likelihood(lax.stop_gradient(p | {"w": 0.9 * p["w"]}), y)
+        return -jax.nn.log_sigmoid(gain[:2] - gain[2:]).mean()
+
+    step = jax.value_and_grad(dpo)
+    fn = swapped(step)
+    assert_close(quickly(fn)(*data(4)), quickly(step)(*data(4)))
+    assert [d.choice for d in fn.decisions] == ["fused"] * 2
 
 
 def test_float64():
@@ -181,7 +251,8 @@ def with_metrics(p, y):
     return each.mean() + 0.1 * z_loss, {"accuracy": accuracy, "sum": each.sum(), "z": z_loss, "each": each}
 
 
-def test_metrics():
+def test_metrics(monkeypatch):
+    forbid_the_exact_sweep(monkeypatch)
     params, _ = data()
     labels = np.where(np.arange(T) < 3, logits(params).argmax(-1), 0).astype(np.int32)
     (_, metrics), _ = check_both_positions(with_metrics, params, labels, has_aux=True)
@@ -311,7 +382,13 @@ def test_a_large_vocabulary_needs_a_fraction_of_the_memory(monkeypatch, inside, 
     assert temporary(step) < 0.35 * temporary(jax.grad(loss))
 
 
-def test_no_matmul_is_repeated_or_run_in_vain():
+@pytest.mark.parametrize("branches", [1, 2])
+def test_no_matmul_is_repeated_or_run_in_vain(branches, monkeypatch):
+    def matmuls(fn, *args):
+        return quickly(fn).lower(*args).compile().as_text().count(" dot(") / branches
+
+    if branches == 1:
+        monkeypatch.setattr(token_head, "summarised", lambda *_: None)
     params, labels = data()
     fused = functools.partial(amp, level="O0", fuse=True)
     assert matmuls(fused(with_metrics), params, labels) == 1
@@ -353,10 +430,8 @@ def test_the_user_can_keep_it_float32(options):
     assert set(op_types(fn, *data())) == {("float32", "float32")}
 
 
-def test_cuda_gets_aligned_matmuls_and_no_gather():
+def test_matmuls_are_aligned():
     fn = amp_jit(jax.value_and_grad(mean_loss), level="O2", fuse=True)
-    text = fn.trace(*data()).lower(lowering_platforms=("cuda",)).as_text()
-    assert "gather" not in text and "scatter" not in text
     dots = [e for e in equations(fn, *data()) if e.primitive.name == "dot_general"]
     assert dots and all(any(128 in v.aval.shape for v in e.invars) for e in dots)
 

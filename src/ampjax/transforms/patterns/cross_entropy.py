@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import heapq
+import itertools
 import math
 from collections.abc import Iterable, Iterator
 
@@ -30,8 +32,10 @@ from ampjax.transforms.patterns.token_head import Stages, needed_steps
 from ampjax.transforms.patterns.token_rows import Rows
 
 _LARGE = 2**22  # Fewer logits than this take too little memory and time to be worth a loop.
+_WORTH_A_BRANCH = 2**25  # A branch makes the host wait for a GPU, which must save more than that.
 _MOST_VISITS = 512  # Keeps the search from one product bounded.
 _MOST_LOSSES = 4
+_MOST_ANCESTORS = 48
 
 _LINEAR = names(
     """add sub neg reduce_sum reshape squeeze transpose broadcast_in_dim slice convert_element_type
@@ -67,14 +71,16 @@ class _Search:
         return value in self.rows.known or value in self._sums
 
     def _add(self, node: Node) -> bool:
+        if node.name in ("add", "sub") and self._joins_another_loss(node):
+            return False
         try:
             if any(x in self._sums for x in node.inputs):
                 raise NoMatch
             self.rows.read(node)
         except NoMatch:
-            if node.name == "dot_general" and any(map(self.rows.has_words, node.inputs)):
-                raise  # A hidden layer or attention, of which no report should speak as a loss.
             rest = self._after_summing_words(node)
+            if not rest and node.name == "dot_general" and any(map(self.rows.has_words, node.inputs)):
+                raise  # A hidden layer or attention, of which no report should speak as a loss.
             if not rest and not self._is_linear(node):
                 return False
             self._sums[node.output] = rest or node
@@ -87,23 +93,42 @@ class _Search:
             self._moving.add(node.output)
         return True
 
+    def _joins_another_loss(self, node: Node) -> bool:
+        """Whether a sum has a term from other logits, as DPO's has. Each loss must end before it."""
+        if not node.output.shape or any(map(self.rows.has_words, node.inputs)):
+            return False
+        found = [x for x in node.inputs if not self._has(x)]
+        for value in itertools.islice(found, _MOST_ANCESTORS):
+            if value.op == "exp" and self.rows.words.size in value.shape:
+                return True
+            if (inside := self._program.inside(value)) is not value:
+                found.append(inside)
+            elif value.node and value.op != "dot_general":
+                found += (x for x in value.node.inputs if is_float(x) and x not in found)
+        return False
+
     def _after_summing_words(self, node: Node) -> Node | None:
         """Of a sum over both words and tokens: the sum over tokens, once the other has been read as a row."""
-        x = node.inputs[0]
-        axis = self.rows.word_axis(x)
-        if (
-            node.name != "reduce_sum"
-            or x not in self._moving
-            or axis is None
-            or axis not in node.params["axes"]
-        ):
+        side = int(len(node.inputs) == 2 and node.inputs[0] not in self._moving)
+        axis = self.rows.word_axis(node.inputs[side])
+        if axis is None or node.inputs[side] not in self._moving:
             return None
-        rest = tuple(other - (other > axis) for other in node.params["axes"] if other != axis)
+        if node.name == "reduce_sum" and axis in node.params["axes"]:
+            rest = tuple(other - (other > axis) for other in node.params["axes"] if other != axis)
+            over_words = functools.partial(lax.reduce_sum, axes=(axis,))
+        elif node.name == "dot_general" and axis in node.params["dimension_numbers"][0][side]:
+            (lhs, rhs), (lhs_batch, rhs_batch) = node.params["dimension_numbers"]
+            i = (lhs, rhs)[side].index(axis)
+            batch = (*lhs_batch, *lhs[:i], *lhs[i + 1 :]), (*rhs_batch, *rhs[:i], *rhs[i + 1 :])
+            rest = tuple(range(len(lhs_batch), len(batch[0])))
+            over_words = functools.partial(lax.dot_general, dimension_numbers=(((lhs[i],), (rhs[i],)), batch))
+        else:
+            return None
+        if not rest or len({x.size for x in node.inputs}) > 1:
+            return None
         nodes: list[Node] = []
-        with routing.tracing_at(node.origin, [x]):
-            tracing.splice(
-                lambda x: lax.reduce_sum(lax.reduce_sum(x, (axis,)), rest), [x], node.origin, nodes
-            )
+        with routing.tracing_at(node.origin, node.inputs):
+            tracing.splice(lambda *xs: lax.reduce_sum(over_words(*xs), rest), node.inputs, node.origin, nodes)
         self.rows.read(nodes[0])
         return dataclasses.replace(nodes[1], outputs=node.outputs)
 
@@ -187,6 +212,7 @@ class _Search:
         written, precision = jnp.result_type(*(x.dtype for x in dot.inputs)), dot.params["precision"]
         lowerable = written == jnp.float32 and precision in (None, (lax.Precision.DEFAULT,) * 2)
         one_pass = not loss.shape
+        summarise = policy.fuse is True or tokens * words >= _WORTH_A_BRANCH
         how = "forms its gradient in the same pass" if one_pass else "recomputes them for its gradient"
         return Match(
             inputs=stages.inputs,
@@ -195,7 +221,7 @@ class _Search:
             hidden=[dot.output],
             reason=f"{summary} runs in chunks, and {how}",
             op=lambda dtype: fused_head(
-                stages.head(written if dtype is None else dtype, precision, one_pass)
+                stages.head(written if dtype is None else dtype, precision, one_pass, summarise)
             ),
             trusted=frozenset(rows.trusted),
             operands=(0, 1) if lowerable else (),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,20 +13,18 @@ import jax.numpy as jnp
 from ampjax.core import walker
 from ampjax.core.graph import Node, Value
 from ampjax.ops.cross_entropy import Head, Result, Row
-from ampjax.ops.logit_chunks import Vocabulary
-from ampjax.transforms.patterns import axes
+from ampjax.ops.logit_chunks import Projection
+from ampjax.transforms.patterns import axes, token_steps
 from ampjax.transforms.patterns.axes import Label, Layout
 from ampjax.transforms.patterns.match import Declined
 from ampjax.transforms.patterns.proof import is_float
-from ampjax.transforms.patterns.token_rows import Rows, Step
+from ampjax.transforms.patterns.token_rows import Rows
+from ampjax.transforms.patterns.token_steps import Step, evaluate
+from ampjax.transforms.patterns.token_summary import summarised
 
 
 def needed_steps(rows: Rows, values: Iterable[Value]) -> list[Step]:
-    needed = {rows.known[value][0] for value in values}
-    for step in reversed(rows.steps):
-        if step in needed:
-            needed.update(step.operands)
-    return [step for step in rows.steps if step in needed]
+    return token_steps.needed(rows.steps, (rows.known[value][0] for value in values))
 
 
 class Stages:
@@ -33,6 +33,7 @@ class Stages:
     def __init__(self, rows: Rows, sums: Mapping[Value, Node], results: Sequence[Value]):
         self._rows = rows
         self._tokens = axes.atoms(map(rows.after_cuts, axes.atoms(rows.tokens)))
+        self._copies = axes.atoms(map(rows.after_cuts, axes.atoms(rows.copies)))
         self.inputs = [value for value, _ in rows.operands]
         self._outputs: list[Value] = []
         self._results = tuple(self._result(sums, value) for value in results)
@@ -44,32 +45,32 @@ class Stages:
             raise Declined("its logits are read both whole and in part")
         chunk = tuple((label,) for label in (*self._tokens, rows.words))
         for layout in (step.layout for step in self._steps if step.layout):
-            if axes.signature(tuple(tuple(map(rows.after_cuts, labels)) for labels in layout)) != chunk:
+            cut = tuple(tuple(map(rows.after_cuts, labels)) for labels in layout)
+            if self._copies or axes.signature(cut) != chunk:
                 raise Declined("its logits have a sharding constraint that does not fit a chunk of them")
         (_, x_layout), (_, w_layout) = rows.operands
         self._arrangements = [
             (0, self._arrangement(x_layout, [*self._tokens, *rows.depth])),
-            (1, self._arrangement(w_layout, [*rows.depth, rows.words])),
+            (1, self._arrangement(w_layout, [*self._copies, *rows.depth, rows.words])),
             *(
                 (self._input(value), self._arrangement(layout, [*self._tokens, rows.words]))
                 for value, layout in (step.leaf for step in self._leaves if step.leaf)
             ),
         ]
 
-    def head(self, dtype: Any, precision: Any, one_pass: bool) -> Head:
+    def head(self, dtype: Any, precision: Any, one_pass: bool, summarise: bool) -> Head:
         avals = tuple(value.aval for value in self.inputs)
-        stages = self._arrange, self._per_token, self._restorations, self._results
-        return Head(avals, *stages, dtype, precision, one_pass)
+        outputs = [self._rows.known[value][0] for value in self._outputs]
+        per_token = functools.partial(evaluate, self._steps, outputs, self._leaves)
+        softmax = summarised(self._steps, self._leaves, outputs) if summarise else None
+        projection = Projection(dtype, precision, self._rows.words_first, math.prod(_sizes(self._copies)))
+        stages = self._arrange, per_token, self._restorations, self._results
+        return Head(avals, *stages, softmax, projection, one_pass)
 
     def _arrange(self, *args: jax.Array) -> list[jax.Array]:
-        return [arrangement(args[i]) for i, arrangement in self._arrangements]
-
-    def _per_token(self, vocabulary: Vocabulary, logits: jax.Array, *others: jax.Array) -> list[jax.Array]:
-        known = dict(zip(self._leaves, others, strict=True))
-        for step in self._steps:
-            if not step.leaf:
-                known[step] = step.fn(vocabulary, logits, *(known[x] for x in step.operands))
-        return [known[self._rows.known[value][0]] for value in self._outputs]
+        arrays = (arrangement(args[i]) for i, arrangement in self._arrangements)
+        copies = _sizes(self._copies)
+        return [jnp.broadcast_to(x, (*copies, *x.shape[len(copies) :])) for x in arrays]
 
     def _input(self, value: Value) -> int:
         """The position of an input. The first two may arrive in half, so only the product reads those."""

@@ -5,7 +5,6 @@ The nodes keep their own arithmetic, so every spelling of a loss keeps its own c
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,20 +23,9 @@ from ampjax.transforms.patterns.axes import Label, Layout, NoMatch
 from ampjax.transforms.patterns.program import Program
 from ampjax.transforms.patterns.proof import is_float
 from ampjax.transforms.patterns.terms import dot_labels, source_axes
+from ampjax.transforms.patterns.token_steps import Step
 
 _DEEPEST = 24  # Of the nodes that make targets from labels.
-
-
-@dataclasses.dataclass(eq=False)
-class Step:
-    """`fn(vocabulary, logits, *operands)` on arrays that broadcast to (*tokens, words), or a `leaf`."""
-
-    name: str
-    fn: Any = None
-    operands: Sequence[Step] = ()
-    leaf: tuple[Value, Layout] | None = None
-    over: Label | None = None  # The words that it reduces or counts.
-    layout: Layout | None = None  # The axes that a chunk must have, for one that names them.
 
 
 class Rows:
@@ -52,19 +40,25 @@ class Rows:
             for name, label in zip(own, axes.fresh(operand.shape), strict=True)
         }
         x, w, logits = (tuple(labels[name] for name in own) for own in (names[1 - side], names[side], kept))
-        self.depth = [label for label in axes.labels_of(w) if label in axes.labels_of(x)]
-        words = [label for label in axes.labels_of(w) if label not in self.depth]
-        self.tokens = [label for label in axes.labels_of(x) if label not in self.depth]
-        summed = set(self.depth).isdisjoint(axes.labels_of(logits))
-        if len(self.depth) != 1 or len(words) != 1 or not self.tokens or not summed:
+        shared = [label for label in axes.labels_of(w) if label in axes.labels_of(x)]
+        self.depth = [label for label in shared if label not in axes.labels_of(logits)]
+        free = [label for label in axes.labels_of(w) if label not in shared]
+        own = [label for label in axes.labels_of(x) if label not in shared]
+        if len(self.depth) != 1 or not free or not own:
             raise NoMatch
-        self._program, self._words = program, words[0]
+        words = max(reversed(free), key=lambda label: label.size)
+        # The axes of a vmap over the weight.
+        self.copies = [label for label in axes.labels_of(w) if label not in (words, *self.depth)]
+        self.tokens = self.copies + own
+        stored = dict(zip(w, program.views[dot.inputs[side]].axes, strict=True))
+        self.words_first = (stored[words,] or 0) < (stored[self.depth[0],] or 0)
+        self._program, self._words = program, words
         self.operands = (dot.inputs[1 - side], x), (dot.inputs[side], w)
         self.cuts: dict[Label, tuple[Label, int]] = {}  # What a slice left of a label, and where that starts.
         self.steps: list[Step] = []  # In running order.
         self.trusted: set[Node] = set()
         self._sides: dict[Any, Step] = {}
-        first = self._step("logits", lambda _, logits: logits.astype(wide(dot.output.dtype)))
+        first = self._step("logits", lambda _, logits: logits.astype(wide(dot.output.dtype)), has_words=True)
         self.known = {dot.output: (first, logits)}
 
     @property
@@ -95,6 +89,8 @@ class Rows:
             self.known[node.output] = constrained, layout
         elif node.name == "gather":
             self.known[node.output] = self._gather(node)
+        elif node.name == "dot_general":
+            self.known[node.output] = self._dot_over_words(node)
         elif node.name == "slice":
             self.known[node.output] = self._slice(node)
         elif node.name in ("reduce_sum", "reduce_max", "argmax") and source_axes(node) is None:
@@ -169,6 +165,26 @@ class Rows:
         kept = tuple(labels for axis, labels in enumerate(layout) if axis not in reduced)
         return self._step(node.name, fn, [step], over=long[0][0]), kept
 
+    def _dot_over_words(self, node: Node) -> tuple[Step, Layout]:
+        """A sum over the words of a product with an array that has every token too, such as a one-hot."""
+        *names, kept = dot_labels(node)
+        side = int(node.inputs[0] not in self.known)
+        if not self.has_words(node.inputs[side]) or sorted(names[0]) != sorted(names[1]):
+            raise NoMatch
+        labels = dict(zip(names[side], self.known[node.inputs[side]][1], strict=True))
+        summed = [labels[name] for name in labels if name not in kept]
+        layouts = [tuple(map(labels.__getitem__, own)) for own in names]
+        differs = (
+            axes.signature(self.known[x][1]) != axes.signature(layout)
+            for x, layout in zip(node.inputs, layouts, strict=True)
+            if x in self.known
+        )
+        if len(summed) != 1 or not self._is_words(summed[0]) or any(differs) or not is_float(node.output):
+            raise NoMatch
+        product = self._step("mul", lambda v, _, a, b: a * b, [*map(self._operand, node.inputs, layouts)])
+        total = self._step("reduce_sum", lambda v, _, x: v.sum(x), [product], over=summed[0][0])
+        return total, tuple(labels[name] for name in kept)
+
     def _elementwise(self, node: Node) -> tuple[Step, Layout]:
         layouts = [axes.signature(self.known[x][1]) for x in node.inputs if x in self.known]
         choices = [{labels for labels in each if labels} for each in zip(*layouts, strict=True)]
@@ -182,7 +198,8 @@ class Rows:
     def _map(self, node: Node, steps: Sequence[Step]) -> Step:
         if is_float(node.output) and node.output.dtype.itemsize < 2:
             raise NoMatch
-        return self._step(node.name, functools.partial(_map, node), steps)
+        widens = node.name == "convert_element_type" and is_float(node.output) and is_float(node.inputs[0])
+        return self._step("widen" if widens else node.name, functools.partial(_map, node), steps)
 
     def _operand(self, value: Value, layout: Layout, depth: int = 0) -> Step:
         if value in self.known:
@@ -213,11 +230,20 @@ class Rows:
             if node.name == "pvary" and not is_float(value):
                 return self._operand(node.inputs[0], layout, depth)
             if node.name == "iota" and self._is_words(along := layout[node.params["dimension"]]):
-                dtype = wide(value.dtype)
-                return self._step("iota", lambda v, logits: v.positions(logits).astype(dtype), over=along[0])
+                return self._positions(value, along[0])
             if internal or node.name == "dot_general":  # Such as a teacher's logits.
                 raise NoMatch
-        return self._step("input", leaf=(value, layout))
+        if any(map(self._is_words, layout)) and not large and self._counts_words(value):
+            return self._positions(value, axes.labels_of(layout)[0])
+        return self._step("input", leaf=(value, layout), has_words=self._spans_words(layout))
+
+    def _counts_words(self, value: Value) -> bool:
+        known = None if is_float(value) else constants.constant(self._program, value)
+        return known is not None and np.array_equal(known.ravel(), np.arange(self.words.size))
+
+    def _positions(self, value: Value, words: Label) -> Step:
+        dtype = wide(value.dtype)
+        return self._step("iota", lambda v, x: v.positions(x).astype(dtype), over=words, has_words=True)
 
     def _gather(self, node: Node) -> tuple[Step, Layout]:
         """One word of each token, whether tokens are batch axes of the gather or are indexed by `arange`."""
