@@ -72,7 +72,7 @@ class Launch(NamedTuple):
 
 
 def launches(hlo: str) -> list[Launch]:
-    """A loop's body counts once for each trip, if XLA knows how many. A branch counts if it is the last."""
+    """A loop's body counts once for each trip, if XLA knows how many. Only a first or true branch counts."""
     computations = _parse(hlo)
 
     def walk(name: str, count: int) -> Iterator[Launch]:
@@ -81,8 +81,8 @@ def launches(hlo: str) -> list[Launch]:
                 trips = int(op.attribute(r'"known_trip_count":\{"n":"(\d+)"') or 1)
                 yield from walk(op.attribute(r"body=%([\w.-]+)"), count * trips)
             elif op.opcode == "conditional":
-                last = r"(?:branch_computations=\{[^}]*|true_computation=)%([\w.-]+)"
-                yield from walk(op.attribute(last), count)
+                first = r"(?:branch_computations=\{|true_computation=)%([\w.-]+)"
+                yield from walk(op.attribute(first), count)
             elif op.opcode in ("call", "async-start"):
                 yield from walk(op.attribute(r"(?:to_apply|calls)=%([\w.-]+)"), count)
             elif op.opcode not in _FREE and not op.opcode.endswith("-done") and not _allocates(op):

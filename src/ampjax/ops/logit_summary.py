@@ -81,8 +81,9 @@ def summarised_sweep(
     if d_sums is not None:
         d_word = (d_sums * chunks.x).sum(range(d_sums.ndim - 1))
         gradients = {**gradients, 1: chunks.to_every_word(gradients[1], d_word)}
-    # An integer chooses, because for a GPU, XLA gathers the sharded results of a branch on a boolean.
-    return lax.switch(_everywhere(reached), [exact, lambda: (rows, gradients)])
+    # For a GPU, XLA gathers the sharded results of a branch on a boolean, and copies what any branch but the
+    # first passes through.
+    return lax.switch(_any(~reached), [lambda: (rows, gradients), exact])
 
 
 def _shifted_logits(chunks: Chunks) -> Callable[[jax.Array, jax.Array], jax.Array]:
@@ -161,9 +162,9 @@ def _with_entry(d_logits: jax.Array, label: jax.Array, is_label: jax.Array, entr
 
 
 @jax.custom_batching.custom_vmap
-def _everywhere(flags: jax.Array) -> jax.Array:
+def _any(flags: jax.Array) -> jax.Array:
     """Under `vmap` too it is one flag. A flag for each example would have both branches run."""
-    return flags.astype(jnp.int32).min()
+    return flags.astype(jnp.int32).max()
 
 
-_everywhere.def_vmap(lambda size, batched, flags: (_everywhere(flags), False))
+_any.def_vmap(lambda size, batched, flags: (_any(flags), False))
