@@ -60,3 +60,20 @@ def test_cotangents_are_concatenated_once():
 
     found = kernels(amp_jit(jax.grad(loss, (0, 1)), level="O2"), (shaped(512, 1536), shaped(512, 512)), X)
     assert "before_matmul" not in {k.name for k in found if "1536" in k.signature and "4096" in k.signature}
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_nothing_is_copied_between_a_projection_and_attention(stacked):
+    def attend(w, bias, x):
+        y = jnp.tanh(x @ w[:, :512]) @ w + bias
+        parts = jnp.unstack(y.reshape(8, 512, 3, -1), axis=2) if stacked else jnp.split(y, 3, -1)
+        out = jax.nn.dot_product_attention(*(part.reshape(8, 512, 8, 64) for part in parts))
+        return out.reshape(x.shape) @ w
+
+    kinds = [
+        k.kind
+        for k in kernels(amp_jit(attend, level="O2"), shaped(512, 1536), shaped(1536), X)
+        if k.ms > 0.003
+    ]
+    before = kinds[: kinds.index("attention")]
+    assert before[-3:] == ["matmul"] * 3

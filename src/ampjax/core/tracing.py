@@ -51,7 +51,10 @@ def from_jaxpr(jaxpr: Any, library_call: Origin | None = None) -> Graph:
 
 def splice(fn: Callable[..., Any], inputs: Sequence[Value], origin: Origin, nodes: list[Node]) -> list[Value]:
     """Appends to `nodes` what `fn` does to `inputs`, as if written at `origin`. Returns its results."""
-    with origin.context.manager:
+    arrays = [v.aval for v in inputs if v.dtype is not None]
+    varying = {axis: x.sharding.mesh.shape[axis] for x in arrays for axis in x.manual_axis_type.varying}
+    in_shard_map = compat.manual_axes(tuple(varying.items()), True) if varying else contextlib.nullcontext()
+    with origin.context.manager, in_shard_map:
         jaxpr = jax.make_jaxpr(fn)(*(v.aval for v in inputs))
     return _inline(jaxpr, inputs, nodes, origin, origin)
 

@@ -12,7 +12,7 @@ from ampjax.core.tracing import standard_promotion
 from ampjax.core.walker import evaluate
 from ampjax.layout import choice as layout
 from ampjax.policy import DECIDED
-from ampjax.transforms import groups, late_residuals, patterns, precision, recompute
+from ampjax.transforms import convnets, groups, late_residuals, patterns, precision, recompute
 from ampjax.transforms.context import Context
 
 Run = Callable[[Graph, Context, Sequence[Any]], Sequence[Any]]
@@ -47,6 +47,8 @@ def rewrite(graph: Graph, context: Context) -> None:
 
 def _finish(plan: precision.Plan, context: Context) -> None:
     precision.apply(plan, context)
+    convnets.apply(plan, context)
+    precision.fold_into_projections(plan, context.decisions)
     groups.apply(plan.program.graph, context)
     precision.share_cotangents(plan)
     late_residuals.apply(plan.program.graph, context.policy)

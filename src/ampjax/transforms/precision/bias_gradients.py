@@ -22,7 +22,7 @@ from ampjax.transforms.precision.storage import BF16
 def share_cotangents(plan: Plan) -> None:
     """Edits the graph that `plan` has been applied to."""
     program = plan.program
-    for graph in (program.graph, *(body for call in program.calls for body in call.bodies)):
+    for graph in program.graphs:
         halves = [v for node in graph.nodes if node.name == "half_product" for v in node.inputs]
         rounded = {_source(v): v for v in halves if _is_cast(v, F32, BF16)}
         nodes: list[Node] = []

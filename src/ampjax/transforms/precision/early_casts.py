@@ -24,13 +24,13 @@ def gather_in_half(dtype: Any, gather: Callable[[Any], Any]) -> Callable[[Any], 
 
 
 @jax.custom_jvp
-def _stand_in(half: jax.Array, wide: jax.Array) -> jax.Array:
+def stand_in(half: jax.Array, wide: jax.Array) -> jax.Array:
     """The value of `half` with the type and derivative of `wide`. XLA cancels the cast against the next."""
     return half.astype(wide.dtype)
 
 
-_stand_in.defjvp(lambda primals, tangents: (_stand_in(*primals), tangents[1]))
-_STAND_IN = Macro("cast_earlier", lambda half, wide: [_stand_in(half, wide)])
+stand_in.defjvp(lambda primals, tangents: (stand_in(*primals), tangents[1]))
+_STAND_IN = Macro("cast_earlier", lambda half, wide: [stand_in(half, wide)])
 
 
 def cast_before_loop(loop: Node, inside: Value, dtype: Any, nodes: list[Node]) -> None:
@@ -39,15 +39,15 @@ def cast_before_loop(loop: Node, inside: Value, dtype: Any, nodes: list[Node]) -
     outside = next(old for old, new in calls.loop_constants(loop) if new is inside)
     (cast,) = splice(lambda x: lax.stop_gradient(x).astype(dtype), [outside], loop.origin, nodes)
     half = calls.add_loop_constant(loop, cast)
-    stand_in = Node.of(_STAND_IN, [half, inside], [inside.aval], body.nodes[0].origin)
-    body.substitute({inside: stand_in.output})
+    replacement = Node.of(_STAND_IN, [half, inside], [inside.aval], body.nodes[0].origin)
+    body.substitute({inside: replacement.output})
     for node in () if compat.SCAN_HOISTS_INVARIANTS else body.nodes:
-        if node.name == "half_product" and stand_in.output in node.inputs:
-            position = node.inputs.index(stand_in.output)
+        if node.name == "half_product" and replacement.output in node.inputs:
+            position = node.inputs.index(replacement.output)
             node.primitive = Macro(node.name, functools.partial(_unsaved, node.primitive.fn, position))
             node.inputs[position] = inside
             node.inputs.append(half)
-    body.nodes.insert(0, stand_in)
+    body.nodes.insert(0, replacement)
 
 
 def _unsaved(product: Callable[..., Any], position: int, *args: Any) -> Any:
@@ -55,7 +55,7 @@ def _unsaved(product: Callable[..., Any], position: int, *args: Any) -> Any:
 
     def run(*args: Any) -> Any:
         *operands, half = args
-        operands[position] = _stand_in(half, operands[position])
+        operands[position] = stand_in(half, operands[position])
         return product(*operands)
 
     return jax.checkpoint(run, prevent_cse=False)(*args)

@@ -37,11 +37,9 @@ class Padding(NamedTuple):
 
 
 def choose(dot: Node) -> Padding | None:
-    if dot.name != "dot_general" or devices.cuda_capability() is None:
+    if devices.cuda_capability() is None:
         return None
     shapes = [v.shape for v in dot.inputs]
-    if not all(isinstance(n, int) for n in (*shapes[0], *shapes[1])):
-        return None
     summed, batch = dot.params["dimension_numbers"]
     free = [[a for a in range(len(shapes[i])) if a not in (*summed[i], *batch[i])] for i in (0, 1)]
     if min(_size(shapes[0], summed[0]), *map(_size, shapes, free)) < _NARROWEST:

@@ -39,13 +39,22 @@ class Plan:
         self.forms = Forms(program, roles, self.sensitivity, self.user)
         self.float8 = float8_products(program, roles, self.forms)
         self.storage = Storage(program, roles, self.sensitivity, self.user, self.forms)
-        self.paddings = {n: p for n in self.forms if self._may_pad(n) and (p := padding.choose(n))}
+        dots = [n for n in self.forms if self._may_reshape(n)]
+        self.paddings = {n: p for n in dots if (p := padding.choose(n))}
+        # The dimension numbers of the half matmuls that are left as they are.
+        self.plain_dots = {
+            n: n.params["dimension_numbers"]
+            for n in dots
+            if n not in self.paddings and n not in self.float8 and _is_local(n)
+        }
 
     def is_half(self, product: Node) -> bool:
         return self.forms[product].form != Form.FLOAT32
 
-    def _may_pad(self, product: Node) -> bool:
-        return self.is_half(product) and self.program.policy[product].fuses
+    def _may_reshape(self, product: Node) -> bool:
+        fixed = all(isinstance(n, int) for v in product.inputs for n in v.shape)
+        is_half_dot = product.name == "dot_general" and self.is_half(product)
+        return is_half_dot and fixed and self.program.policy[product].fuses
 
     def warn(self) -> None:
         """Of options that do not do what the user hopes."""
@@ -76,6 +85,12 @@ class Plan:
                 yield Decision("attributes", attributes.op, repr(attributes), "the call sets them", origin)
             elif _is_opaque(node) and not program.policy[node].decided:
                 yield Decision("precision", node.name, "opaque", "ampjax has no rule for it", origin)
+
+
+def _is_local(node: Node) -> bool:
+    """Whether XLA has no mesh to spread a node over."""
+    meshes = (v.aval.sharding.mesh for v in node.inputs)
+    return all(n == 1 or axis in mesh.manual_axes for mesh in meshes for axis, n in mesh.shape.items())
 
 
 def _is_opaque(node: Node) -> bool:

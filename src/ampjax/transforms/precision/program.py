@@ -88,6 +88,10 @@ class Program:
             if carried:
                 self.carried.add(target)
 
+    @property
+    def graphs(self) -> list[Graph]:
+        return [self.graph, *(body for call in self.calls for body in call.bodies)]
+
     def producer(self, value: Value) -> Node | None:
         return value.node if value.node and not value.node.bodies else None
 

@@ -204,8 +204,8 @@ class _Rewriter:
             fn = functools.partial(_with_result_dtypes, node.primitive.fn, dtypes)
             return dataclasses.replace(node.primitive, fn=fn), {**node.params, "dtype": policy.dtype}
         if policy.level == Level.O3 and node not in plan.float8:
-            product = functools.partial(_all_half, node.primitive, policy.dtype, **node.params)
-            return Macro(node.name, self._padded(node, product, dtypes[0])), {}
+            all_half = functools.partial(_all_half, node.primitive, policy.dtype, **node.params)
+            return Macro(node.name, self._padded(node, all_half, dtypes[0])), {}
         cotangents = [False, False]
         if node in plan.program.backward:
             cotangents = [v in plan.roles.cotangents for v in operands(node)]
