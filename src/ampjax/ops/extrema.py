@@ -53,3 +53,18 @@ def relu(x: jax.Array) -> jax.Array:
 def _relu_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
     (x,), (tangent,) = primals, tangents
     return relu(x), lax.select(x > 0, tangent, lax.full_like(tangent, 0))
+
+
+@jax.custom_jvp
+def relu_by_result(x: jax.Array) -> jax.Array:
+    """A relu whose derivative reads its result, so that a convolution need not write its operand."""
+    return relu(x)
+
+
+@relu_by_result.defjvp
+def _by_result_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    out, (tangent,) = relu_by_result(*primals), tangents
+    # Without the cast, XLA would turn this back into a test of the operand.
+    return out, lax.select(out.astype(jnp.float32) > 0, tangent, lax.full_like(tangent, 0))

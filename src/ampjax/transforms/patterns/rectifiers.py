@@ -12,11 +12,10 @@ from ampjax.core import compat
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.origin import Origin
 from ampjax.core.primitives import names
-from ampjax.ops.extrema import EXTREMA, relu
+from ampjax.ops.extrema import EXTREMA, relu, relu_by_result
 from ampjax.policy import Level, Policy
 
-_EPILOGUE = names("add reshape squeeze transpose")
-_LONGEST_EPILOGUE = 6
+_EPILOGUE = names("add sub mul div reshape squeeze transpose concatenate")
 
 
 class _Relu(Macro):
@@ -31,21 +30,39 @@ class _Relu(Macro):
 
 
 _RELU = _Relu("max", lambda x, zero: [relu(x)])
+_ABSORBED_RELU = _Relu("max", lambda x, zero: [relu_by_result(x)])
 
 
 def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
+    convolved: set[Value] = set()  # Results of convolutions, and their biases, norms and residuals.
+    rectified: dict[Value, Value] = {}
     for node, origin in graph.walk(outer):
-        if node.name in ("max", "min") and policy.at(origin).level != Level.O0:
+        if node.name == "conv_general_dilated" or (
+            node.name in _EPILOGUE and convolved.intersection(node.inputs)
+        ):
+            convolved.add(node.output)
+        elif node.name in ("max", "min") and policy.at(origin).level != Level.O0:
             node.primitive = EXTREMA.get(node.primitive, node.primitive)
-        elif _is_epilogue(node, origin) and policy.at(origin).fuses:
+        elif _is_relu(node) and node.inputs[0] in convolved and policy.at(origin).fuses:
             zero = np.float32(0)
             node.inputs.append(Value(jax.typeof(zero), const=zero))
             node.primitive, node.params, node.bodies = _RELU, {}, []
+            rectified[node.inputs[0]] = node.output
+        elif is_sign_test(node) and node.inputs[0] in rectified:
+            node.inputs[0] = rectified[node.inputs[0]]  # So that only the relu's result need be stored.
 
 
-def _is_epilogue(call: Node, origin: Origin) -> bool:
-    """A backward pass reads the relu's operand too, so there the convolution cannot absorb it."""
-    return _is_relu(call) and not origin.differentiated and _ends_a_convolution(call.inputs[0])
+def absorb(graph: Graph) -> None:
+    """After a half bias or residual, keeps only a relu's result for a derivative taken from outside."""
+    for node in graph.nodes:
+        if node.primitive is _RELU and node.inputs[0].op == "add" and node.output.dtype.itemsize == 2:
+            node.primitive = _ABSORBED_RELU
+
+
+def is_sign_test(node: Node) -> bool:
+    """Whether it is `x > 0`, which rounding x to bfloat16 does not change."""
+    zero = node.inputs[1].const if node.name == "gt" else None
+    return isinstance(zero, int | float | np.ndarray | np.generic) and np.ndim(zero) == 0 and zero == 0
 
 
 def _is_relu(node: Node) -> bool:
@@ -63,9 +80,3 @@ def _sources(params: dict[str, Any]) -> tuple[str, str]:
 @functools.cache
 def _sources_of_relu() -> tuple[str, str]:
     return _sources(jax.make_jaxpr(jax.nn.relu)(0.0).eqns[0].params)
-
-
-def _ends_a_convolution(value: Value, depth: int = _LONGEST_EPILOGUE) -> bool:
-    if value.node and value.op in _EPILOGUE and depth:
-        return any(_ends_a_convolution(v, depth - 1) for v in value.node.inputs)
-    return value.op == "conv_general_dilated"

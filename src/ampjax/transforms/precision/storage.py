@@ -19,6 +19,7 @@ from ampjax.core.graph import Graph, Node, Value
 from ampjax.core.primitives import ATTRIBUTED_OP, COMPARISONS, ELEMENTWISE, MOVES, SUMS, names
 from ampjax.ops.scaling import lacks_range
 from ampjax.policy import DEFAULT_LISTS, Level
+from ampjax.transforms.patterns.rectifiers import is_sign_test
 from ampjax.transforms.precision.forms import Form, Forms
 from ampjax.transforms.precision.overrides import UserChoices
 from ampjax.transforms.precision.program import COPIES, F32, LARGE, Program, is_inexact, operands
@@ -96,7 +97,7 @@ class Storage:
             narrow = node in self._forms and self._takes_bfloat16(node)
             wanted = node.outputs and all(self._is_worth_rounding(v, needed_wide) for v in node.outputs)
             if wanted and node not in self._forms and node not in self.half_ops and self._may_round(node):
-                if node.name in _EXACT or self._adds_a_bias(node):
+                if node.name in _EXACT or self._adds_a_bias(node) or self._joins_a_convolution(node):
                     self._run_in_half(node, BF16)
                 else:
                     self.stored.update(dict.fromkeys(node.outputs, BF16))
@@ -104,7 +105,7 @@ class Storage:
                 pooled = program.root(node.inputs[1]) in self._roles.activations
                 if pooled and node.output.size >= LARGE:
                     self._run_in_half(node, BF16, "it is the gradient of pooled activations")
-            if node not in self.half_ops:
+            if node not in self.half_ops and not is_sign_test(node):
                 needed_wide.update(v for v in node.inputs if not (narrow and v in operands(node)))
 
     def _is_worth_rounding(self, value: Value, needed_wide: set[Value]) -> bool:
@@ -156,6 +157,11 @@ class Storage:
         product = self._program.root(result).node
         rounded = product is not None and product in self._forms and self._forms[product].form == Form.HALF
         return rounded and self._program.is_broadcast(bias, node)
+
+    def _joins_a_convolution(self, node: Node) -> bool:
+        """In half, cuDNN adds another cotangent to its own as it writes it."""
+        sources = [v.node for v in node.inputs if v.node and v.op == "conv_general_dilated"]
+        return node.name == "add_any" and any(self._forms[conv].form == Form.HALF for conv in sources)
 
     def _follow_inputs(self, graph: Graph) -> None:
         """Walks forward, keeping in half what is already half and loses nothing by it."""

@@ -27,7 +27,8 @@ def stream_additions(
     for node in program.nodes:
         if node.name == "add_any" and node.output.shape in shapes and eligible(node):
             consumers = program.consumers(node.output, _PASS_ON)
-            if len(consumers) > 1 and any(other.name == "add_any" for other in consumers):
+            convolved = any(v.op == "conv_general_dilated" for v in node.inputs)  # cuDNN adds it for free.
+            if len(consumers) > 1 and (convolved or any(other.name == "add_any" for other in consumers)):
                 yield node
 
 

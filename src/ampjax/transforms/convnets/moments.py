@@ -1,0 +1,129 @@
+"""Takes every sum of a norm, forward and backward, from two moments that one pass finds."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ampjax.core.graph import Value
+from ampjax.transforms.convnets import frames
+from ampjax.transforms.convnets.affine import FEWEST_SUMMED, Affine, Algebra, Bilinear, Sum, factors, times
+from ampjax.transforms.convnets.frames import Shape
+from ampjax.transforms.convnets.lazy import Expression, Lazy
+
+
+class Norm:
+    """An array `y` whose mean and variance are taken, and the sums that involve it or its cotangents."""
+
+    def __init__(self, y: Value):
+        self.y, self.axes = y, frames.long_axes(y.shape)
+        self.cotangents: set[Value] = set()
+        self.sums: list[Sum] = []
+        # For a cotangent that is not stored: the copies of it and of `y` that each pass reads.
+        self.in_sums: dict[Value, dict[Value, Expression]] = {}
+        self.in_values: dict[Value, dict[Value, Expression]] = {}
+
+    @property
+    def count(self) -> int:
+        return frames.count(self.y.shape, self.axes)
+
+    def covers(self, form: Affine) -> bool:
+        own = all(array is self.y or array in self.cotangents for array in form.arrays)
+        return own and self.axes.isdisjoint(form.varies)
+
+    def total(self, wanted: Sum) -> Expression:
+        means = [self._combined(factor, self.mean) for factor in factors(wanted.form)]
+        mean = functools.reduce(functools.partial(Lazy, lax.mul), means)
+        if isinstance(wanted.form, Bilinear):
+            (a,), (b,) = (factor.arrays for factor in wanted.form)
+            other = b if a is self.y else a
+            spread = self.variance() if other is self.y else self.covariance(other)
+            scale = times(wanted.form.left.terms[a], wanted.form.right.terms[b])
+            mean = Lazy(lax.add, mean, times(scale, spread) or spread)
+        shape, axes = wanted.node.inputs[0].shape, tuple(wanted.node.params["axes"])
+        return Lazy(_sum_from_mean, mean, count=self.count, frame=self.y.shape, shape=shape, axes=axes)
+
+    def value(
+        self, form: Affine, like: Value, copies: Mapping[Value, Expression] | None = None
+    ) -> Expression:
+        read = copies or next(filter(None, map(self.in_values.get, form.arrays)), {})
+        total = self._combined(form, lambda array: widened(read.get(array, array)))
+        return Lazy(lax.reshape, total, new_sizes=like.shape)
+
+    def mean(self, array: Value) -> Expression:
+        return self._average(widened(self.in_sums.get(array, {}).get(array, array)))
+
+    def variance(self) -> Expression:
+        return Lazy(not_negative, self.covariance(self.y))
+
+    def covariance(self, other: Value) -> Expression:
+        read = self.in_sums.get(other, {})
+        product = self._average(Lazy(lax.mul, *(widened(read.get(x, x)) for x in (other, self.y))))
+        return Lazy(lax.sub, product, Lazy(lax.mul, self.mean(other), self.mean(self.y)))
+
+    def _average(self, x: Expression) -> Expression:
+        return Lazy(_average, x, axes=tuple(sorted(self.axes)))
+
+    def _combined(self, form: Affine, read: Callable[[Value], Expression]) -> Expression:
+        parts = (times(c, array and read(array)) for array, c in form.terms.items())
+        return functools.reduce(functools.partial(Lazy, lax.add), filter(None, parts))
+
+
+def find(
+    algebra: Algebra, is_rounded: Callable[[Value], bool], is_activation: Callable[[Value], bool]
+) -> list[Norm]:
+    """A variance is taken in one pass only if it was written so, or if `y` has the larger error anyway."""
+    averaged = {s.form.arrays[0] for s in algebra.sums if isinstance(s.form, Affine) and s.form.arrays}
+    norms: dict[Value, Norm] = {}
+    inexact = set()
+    products = [
+        (s, *s.form.left.arrays, *s.form.right.arrays) for s in algebra.sums if isinstance(s.form, Bilinear)
+    ]
+    for wanted, y, other in products:
+        if y is other and y in averaged and is_activation(y):
+            norms.setdefault(y, Norm(y))
+            if any(None in factor.terms for factor in factors(wanted.form)) and not is_rounded(y):
+                inexact.add(y)
+    norms = {y: norm for y, norm in norms.items() if y not in inexact}
+    owners = dict(norms)
+    for wanted, a, b in products:
+        if norm := norms.get(b) or norms.get(a):
+            other = a if b is norm.y else b
+            if _narrows(norm, wanted) and other is not norm.y:
+                norm.cotangents.add(other)
+                owners.setdefault(other, norm)
+    for wanted in algebra.sums:
+        if isinstance(wanted.form, Affine):
+            arrays = sorted(wanted.form.arrays, key=lambda array: array not in norms)
+            if arrays and (norm := owners.get(arrays[0])) and norm.cotangents.issuperset(arrays[1:]):
+                _narrows(norm, wanted)
+    return [norm for norm in norms.values() if norm.sums]
+
+
+def _narrows(norm: Norm, wanted: Sum) -> bool:
+    """Adds a sum to a norm, whose moments are then over the axes that all its sums share."""
+    if fits := frames.count(norm.y.shape, norm.axes & wanted.axes) >= FEWEST_SUMMED:
+        norm.axes &= wanted.axes
+        norm.sums.append(wanted)
+    return fits
+
+
+def widened(array: Expression) -> Expression:
+    return Lazy(lax.convert_element_type, array, new_dtype=jnp.float32)
+
+
+def not_negative(variance: jax.Array) -> jax.Array:
+    """Rounding can take a variance below zero. Its derivative is right even then."""
+    return variance - lax.stop_gradient(jnp.minimum(variance, 0))
+
+
+def _average(x: jax.Array, axes: Shape) -> jax.Array:
+    return lax.expand_dims(lax.reduce_sum(x, axes), axes) * (1 / frames.count(x.shape, axes))
+
+
+def _sum_from_mean(mean: jax.Array, count: int, frame: Shape, shape: Shape, axes: Shape) -> jax.Array:
+    return frames.finished_sum(mean * float(count), frame, shape, axes)
