@@ -12,6 +12,7 @@ import optax
 from jax import Array
 
 from ampjax.core import devices
+from benchmarks.convnets import ConvNeXt, MobileNetV2, UNet
 from benchmarks.models import ConvNorm, ResNet
 from benchmarks.transformers import Encoder
 from benchmarks.workloads import Batch, Serving, State, Workload
@@ -36,6 +37,8 @@ def flax_half(workload: Workload) -> Workload:
 
 def hand_tuned(workload: Workload) -> Workload:
     """Flax bf16 with flash attention, a padded vocabulary, no gather in the loss, and NHWC."""
+    if isinstance(workload.model, ConvNeXt | MobileNetV2 | UNet):
+        return flax_half(workload)
     model = workload.model.clone(dtype=HALF)
     if isinstance(model, ResNet):
         model = model.clone(layout="NHWC", conv_norm=ConvNorm if workload.train else FoldedConvNorm)

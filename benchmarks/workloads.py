@@ -10,6 +10,7 @@ import numpy as np
 import optax
 from jax import Array
 
+from benchmarks.convnets import ConvNeXt, MobileNetV2, UNet
 from benchmarks.models import Decoder, ResNet, ViT
 from benchmarks.transformers import PADDING, Encoder, GroupedDecoder, grouped_attention
 
@@ -124,6 +125,15 @@ class Padded(Workload):
         (tokens, labels), (count, length) = super().batch(seed), self.input_shape
         real = np.arange(length) < np.linspace(length / 2, length, count)[:, None]
         return np.where(real, np.maximum(tokens, 1), PADDING), labels
+
+
+@dataclass(frozen=True)
+class Denoising(Workload):
+    loss: Callable[[Array, Array], Array] = lambda guess, noise: jnp.mean((guess - noise) ** 2)
+
+    def batch(self, seed: int = 0) -> Batch:
+        images, noise = np.random.default_rng(seed).standard_normal((2, *self.input_shape), np.float32)
+        return images + noise, noise
 
 
 @dataclass(frozen=True)
@@ -250,6 +260,21 @@ WORKLOADS: dict[str, dict[str, Workload]] = {
     },
     "prefill": _serving(full=(4, 4096, 4096), cpu=(1, 2048, 2048), tiny=(2, 32, 64)),
     "decode": _serving(full=(8, 1, 2048), cpu=(4, 1, 1024), tiny=(2, 1, 64)),
+    "mobilenet": {
+        "full": Workload(MobileNetV2(), (128, 224, 224, 3)),
+        "cpu": Workload(MobileNetV2(), (4, 128, 128, 3)),
+        "tiny": Workload(MobileNetV2((1, 2), classes=32), (4, 32, 32, 3)),
+    },
+    "convnext": {
+        "full": Workload(ConvNeXt(), (128, 224, 224, 3)),
+        "cpu": Workload(ConvNeXt((1, 1, 2, 1)), (4, 128, 128, 3)),
+        "tiny": Workload(ConvNeXt((1, 1), 16, 32), (4, 32, 32, 3)),
+    },
+    "unet": {
+        "full": Denoising(UNet(), (64, 64, 64, 3)),
+        "cpu": Denoising(UNet((1, 1), 64), (4, 32, 32, 3)),
+        "tiny": Denoising(UNet((1,), 16), (2, 16, 16, 3)),
+    },
     "resnet": _resnet("NHWC", train=True),
     "resnet-nchw": _resnet("NCHW", train=True),
     "resnet-infer": _resnet("NHWC", train=False),

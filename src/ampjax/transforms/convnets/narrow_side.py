@@ -98,6 +98,8 @@ class NarrowNorm(Norm):
                 if not (gradient := self._gradient(form, cotangent, reader)):
                     return None
                 new[reader.output] = gradient
+                if reader.inputs[0] is cotangent and set(self._strides) != {1}:
+                    new |= _added_later(reader.output, users)
         return new
 
     def _normalised(self, value: Value, form: Affine, users: Users) -> dict[Value, Expression]:
@@ -187,6 +189,20 @@ def _readers(value: Value, users: Users) -> list[tuple[Value, Node]]:
     return found
 
 
+def _added_later(sparse: Value, users: Users) -> dict[Value, Expression]:
+    """Keeps cuDNN from adding a mostly zero gradient to another, for which it would be stored in full."""
+    sums = [node for node in users[sparse] if node.name == "add_any"]
+    return {
+        node.output: Lazy(lax.add, *(v if v is sparse else Lazy(_stored, v) for v in node.inputs))
+        for node in sums
+        if any(v is not sparse and v.op == "half_product" for v in node.inputs)
+    }
+
+
+def _stored(x: jax.Array) -> jax.Array:
+    return lax.optimization_barrier(x)
+
+
 def _rounded(array: Value) -> Expression:
     return Lazy(lax.convert_element_type, array, new_dtype=BF16)
 
@@ -240,7 +256,7 @@ def _input_gradient(
 ) -> jax.Array:
     """`(a * (x @ weights) + b * g + c) @ back`."""
     a, b, c = (v[:, None] * back for v in abc)
-    small = pointwise_conv.correction(x, _exact_matmul(weights, a), c.sum(0), axis)
+    small = pointwise_conv.correction(x, weights @ a, c.sum(0), axis)
     return pointwise_conv.project(g, b, axis) + small
 
 
