@@ -7,7 +7,7 @@ passes it is left to merge them again, unless it would then store such a step.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,15 +17,14 @@ from ampjax.core.origin import Origin
 from ampjax.core.primitives import ATTRIBUTED_OP, ELEMENTWISE, MOVES, TRANSCENDENTALS, names
 from ampjax.core.walker import evaluate
 from ampjax.policy import Level, Policy
-from ampjax.transforms.precision.program import F32, LARGE
+from ampjax.transforms.precision.program import F32, LARGE, is_inexact
 
 RECOMPUTING = Level.O1, Level.O2
 
 _REDUCTIONS = names("reduce_sum reduce_max reduce_min")
+_COPIES = names("convert_element_type broadcast_in_dim broadcast_and_cast")
 # A named value is for the user's own remat policy to find.
-_CHEAP = (ELEMENTWISE | MOVES | _REDUCTIONS | names("broadcast_in_dim broadcast_and_cast add_bias")) - {
-    "name"
-}
+_CHEAP = (ELEMENTWISE | MOVES | _REDUCTIONS | _COPIES | {"add_bias"}) - {"name"}
 _COSTLY = (TRANSCENDENTALS | names("tanh logistic")) - names("integer_pow square sqrt rsqrt")
 _LEAVES_RESIDUALS = TRANSCENDENTALS | names("mul div tanh logistic max min abs")
 
@@ -33,26 +32,83 @@ _LEAVES_RESIDUALS = TRANSCENDENTALS | names("mul div tanh logistic max min abs")
 def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
     def recomputable(node: Node) -> bool:
         origin = node.origin.within(outer)
-        return is_cheap(node) and not origin.differentiated and policy.at(origin).level in RECOMPUTING
+        wanted = not origin.differentiated and policy.at(origin).level in RECOMPUTING
+        return node in variable and is_cheap(node) and wanted
 
     if any(node.origin.backward for node in graph.nodes):
         return  # The derivative has been taken, and what remains is the optimizer.
     for node in graph.nodes:
         for body in node.bodies if node.name in ("scan", "cond", "jit", "shard_map", ATTRIBUTED_OP) else ():
             apply(body, policy, node.origin.within(outer))
-    last_read = {value: i for i, node in enumerate(graph.nodes) for value in node.inputs}
-    last_read.update(dict.fromkeys(graph.outputs, len(graph.nodes)))
-    for node in filter(_widens, graph.nodes):
-        last_read[node.inputs[0]] = max(last_read[node.inputs[0]], last_read.get(node.output, 0))
-    nodes: list[Node] = []
-    end = 0
-    for cheap, group in itertools.groupby(graph.nodes, recomputable):
-        run = list(group)
-        end += len(run)
-        if cheap and sum(map(_leaves_large_residual, run)) > 1:
-            run = [_checkpointed(run, [v for n in run for v in n.outputs if last_read.get(v, 0) >= end])]
-        nodes += run
-    graph.nodes = nodes
+    variable = _variable_nodes(graph)
+    regions = [r for r in _regions(graph, recomputable) if sum(map(_leaves_large_residual, r)) > 1]
+    if not regions:
+        return
+    inside = {node for region in regions for node in region}
+    bodies = [[*_expansions(region), *region] for region in regions]
+    read_outside = {v for node in graph.nodes if node not in inside for v in node.inputs}.union(graph.outputs)
+    read_outside.update(v for body in bodies for v in _inputs(body))
+    calls = {
+        region[0]: _checkpointed(body, [v for node in region for v in node.outputs if v in read_outside])
+        for region, body in zip(regions, bodies, strict=True)
+    }
+    graph.nodes = [calls.get(node, node) for node in graph.nodes if node in calls or node not in inside]
+    for call in calls.values():
+        for value in call.outputs:
+            value.node = call
+    graph.sort()
+    graph.prune()
+
+
+def _variable_nodes(graph: Graph) -> set[Node]:
+    """Those that may have a derivative. A dropout mask is smaller than the draws that it is made from."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if any(v.node in found if v.node else is_inexact(v) and v.size > 1 for v in node.inputs):
+            found.add(node)
+    return found
+
+
+def _regions(graph: Graph, recomputable: Callable[[Node], bool]) -> list[list[Node]]:
+    """Connected cheap nodes, none of which waits for another by way of a node outside."""
+    stage: dict[Node | None, int] = {None: 0}  # How often a path to the node leaves cheap work.
+    region_of: dict[Node, list[Node]] = {}
+    last_effect = None
+    for node in graph.nodes:
+        before = [v.node for v in node.inputs]
+        if not recomputable(node):
+            before.append(last_effect if node.effectful else None)
+            last_effect = node if node.effectful else last_effect
+            stage[node] = max(stage[other] + (other in region_of) for other in before)
+            continue
+        stage[node] = max((stage[other] for other in before), default=0)
+        joined = {id(r): r for n in before if n and stage[n] == stage[node] and (r := region_of.get(n))}
+        region, *others = sorted(joined.values(), key=len, reverse=True) or [[]]
+        for member in (*itertools.chain(*others), node):
+            region.append(member)
+            region_of[member] = region
+    ordered: dict[int, list[Node]] = {}
+    for node in graph.nodes:
+        if node in region_of:
+            ordered.setdefault(id(region_of[node]), []).append(node)
+    return list(ordered.values())
+
+
+def _inputs(nodes: list[Node]) -> list[Value]:
+    made = {v for node in nodes for v in node.outputs}
+    return list(dict.fromkeys(v for node in nodes for v in node.inputs if v not in made and v.const is None))
+
+
+def _expansions(region: list[Node]) -> list[Node]:
+    """The widenings and broadcasts that give a region its inputs, so that their sources are what is saved."""
+    found: dict[Node, None] = {}
+    for value in _inputs(region):
+        chain = []
+        while value.node and _expands(value.node):
+            chain.append(value.node)
+            value = value.node.inputs[0]
+        found.update(dict.fromkeys(reversed(chain)))
+    return list(found)
 
 
 def is_cheap(node: Node) -> bool:
@@ -73,28 +129,24 @@ def _leaves_large_residual(node: Node) -> bool:
     return nonlinear and any(v.dtype == F32 and v.size >= LARGE for v in node.outputs)
 
 
-def _checkpointed(run: list[Node], results: list[Value]) -> Node:
-    made = {v for node in run for v in node.outputs}
-    read = dict.fromkeys(v for node in run for v in node.inputs if v not in made and v.const is None)
-    # A float32 copy made earlier is made again, so that the half original is what gets saved.
-    widenings = [v.node for v in read if v.node and _widens(v.node)]
-    inputs = [v.node.inputs[0] if v.node in widenings and v.node else v for v in read]
-    body = Graph(list(dict.fromkeys(inputs)), [*widenings, *run], results)
-
-    largest = max(v.size for v in made)
-    apart = any(_is_costly(node) and node.output.size == largest for node in run)
+def _checkpointed(nodes: list[Node], results: list[Value]) -> Node:
+    body = Graph(_inputs(nodes), nodes, results)
+    largest = max(v.size for node in nodes for v in node.outputs)
+    apart = any(_is_costly(node) and node.output.size == largest for node in nodes)
 
     def call(*args: Any) -> Sequence[Any]:
         return jax.checkpoint(lambda *xs: evaluate(body, xs), prevent_cse=apart, policy=_is_saved)(*args)
 
-    first = run[0].origin
+    first = nodes[-1].origin
     origin = Origin(first.traceback, first.name_stack[:0], first.context)
     return Node(Macro("recomputed", call), {}, list(body.inputs), origin, results)
 
 
-def _widens(node: Node) -> bool:
-    source = node.inputs[0] if node.name == "convert_element_type" else None
-    return source is not None and source.const is None and source.dtype.itemsize < node.output.dtype.itemsize
+def _expands(node: Node) -> bool:
+    if node.name not in _COPIES or len(node.inputs) != 1:
+        return False
+    source, copy = node.inputs[0], node.output
+    return source.size * source.dtype.itemsize < copy.size * copy.dtype.itemsize
 
 
 def _is_saved(primitive: Any, *avals: Any, **params: Any) -> bool:

@@ -179,6 +179,16 @@ def test_a_kept_bias_sums_its_float32_cotangent(outside):
     assert rel_error(rounded, exact) < 1e-2
 
 
+def test_work_that_is_interleaved_with_a_gate_is_not_saved_in_float32():
+    def gated(ws, x):
+        gate = jax.nn.gelu(x @ ws[0])
+        keep = jax.random.bernoulli(jax.random.key(0), 0.9, gate.shape)
+        return (jnp.where(keep, gate * (x @ ws[1]) / 0.9, 0) @ ws[2]).sum()
+
+    pullback = jax.eval_shape(lambda ws, x: jax.vjp(o2(gated), ws, x)[1], [W] * 3, X)
+    assert F32 not in {x.dtype.name for x in jax.tree.leaves(pullback) if x.size >= X.size}
+
+
 def saved_bytes(fn, *args):
     pullback = jax.eval_shape(lambda *args: jax.vjp(fn, *args)[1], *args)
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pullback))
