@@ -18,9 +18,9 @@ from jax.interpreters import ad, batching, mlir
 from ampjax.core.graph import Graph, Node, Value
 from ampjax.core.origin import Origin
 from ampjax.core.primitives import COMPARISONS
-from ampjax.policy import Policy
+from ampjax.policy import Level, Policy
 from ampjax.transforms.precision.program import LARGE, is_inexact
-from ampjax.transforms.recompute import RECOMPUTING, is_cheap
+from ampjax.transforms.recompute import is_cheap
 
 
 def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
@@ -31,7 +31,7 @@ def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
     backward = {node for node, origin in origins.items() if origin.backward}
     if not backward:
         return
-    mixed = (n for n, o in origins.items() if o.differentiated and policy.at(o).level in RECOMPUTING)
+    mixed = (n for n, o in origins.items() if o.differentiated and policy.at(o).level != Level.O0)
     stored = {v for node in graph.nodes if not is_cheap(node) for v in node.inputs}.union(graph.outputs)
     sources = _large_sources([node for node in mixed if node not in backward], stored)
     nodes: list[Node] = []

@@ -17,9 +17,7 @@ from ampjax.core.origin import Origin
 from ampjax.core.primitives import ATTRIBUTED_OP, ELEMENTWISE, MOVES, TRANSCENDENTALS, names
 from ampjax.core.walker import evaluate
 from ampjax.policy import Level, Policy
-from ampjax.transforms.precision.program import F32, LARGE, is_inexact
-
-RECOMPUTING = Level.O1, Level.O2
+from ampjax.transforms.precision.program import LARGE, is_inexact
 
 _REDUCTIONS = names("reduce_sum reduce_max reduce_min")
 _COPIES = names("convert_element_type broadcast_in_dim broadcast_and_cast")
@@ -32,7 +30,7 @@ _LEAVES_RESIDUALS = TRANSCENDENTALS | names("mul div tanh logistic max min abs")
 def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
     def recomputable(node: Node) -> bool:
         origin = node.origin.within(outer)
-        wanted = not origin.differentiated and policy.at(origin).level in RECOMPUTING
+        wanted = not origin.differentiated and policy.at(origin).level != Level.O0
         return node in variable and is_cheap(node) and wanted
 
     if any(node.origin.backward for node in graph.nodes):
@@ -118,7 +116,7 @@ def is_cheap(node: Node) -> bool:
 
 
 def _is_costly(node: Node) -> bool:
-    """Whether XLA's GPU backend would sooner store this node's float32 result than compute it twice."""
+    """Whether XLA's GPU backend would sooner store this node's result than compute it twice."""
     if node.bodies:
         return any(map(_is_costly, node.bodies[0].nodes))
     return node.name in _COSTLY
@@ -126,7 +124,7 @@ def _is_costly(node: Node) -> bool:
 
 def _leaves_large_residual(node: Node) -> bool:
     nonlinear = node.name in _LEAVES_RESIDUALS or bool(node.bodies)
-    return nonlinear and any(v.dtype == F32 and v.size >= LARGE for v in node.outputs)
+    return nonlinear and any(v.size >= LARGE for v in node.outputs)
 
 
 def _checkpointed(nodes: list[Node], results: list[Value]) -> Node:
