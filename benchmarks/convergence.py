@@ -19,6 +19,9 @@ from benchmarks.timing import hardware, table
 from benchmarks.workloads import Batch, State, Workload
 
 LEVELS = ("O1", "O2", "O1:dtype=float16", "O2:dtype=float16")
+# `fuse=True` has float8 apply at a width that a CPU can train.
+HALF, FLOAT8 = "O2:fuse=True", "O2:fuse=True:matmul=float8"
+FLOAT8_GAP = 0.01
 # A control: float32 from weights moved by a millionth shows how much of a gap is only chaos.
 NUDGE = 1e-6
 EVALUATIONS = 10
@@ -60,6 +63,23 @@ def tasks(steps: int) -> dict[str, Task]:
         "cnn": Task("ResNet on handwritten digits", cnn, digits),
         "lm": Task("Llama-like model on Python's reference", decoder, python_reference),
     }
+
+
+def float8_task(steps: int) -> Task:
+    rate = optax.warmup_cosine_decay_schedule(0, 2e-3, steps // 10, steps)
+    decoder = Workload(Decoder(128, 256, 2, 4, 512, llama=True), (8, 64), learning_rate=rate)
+    return Task("Llama-like model, 256 wide, on Python's reference", decoder, python_reference)
+
+
+def float8_keeps_up(seeds: int, steps: int) -> bool:
+    task = float8_task(steps)
+    print(f"\n## {task.title}\n", flush=True)
+    half, narrow = (loss_curves(task, variant, seeds, steps)[:, -1] for variant in (HALF, FLOAT8))
+    finals = {str(seed): pair for seed, pair in enumerate(zip(half, narrow, strict=True))}
+    finals["mean"] = half.mean(), narrow.mean()
+    rows = [[seed, f"{a:.4f}", f"{b:.4f}", f"{b / a - 1:+.2%}"] for seed, (a, b) in finals.items()]
+    print(table(["seed", "bfloat16", "float8", "gap"], rows))
+    return bool(narrow.mean() <= (1 + FLOAT8_GAP) * half.mean())
 
 
 def loss_curves(task: Task, variant: str, seeds: int, steps: int, nudge: float = 0) -> np.ndarray:
@@ -143,14 +163,19 @@ def plot(results: dict[str, dict[str, np.ndarray]], steps: int, path: Path) -> N
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.convergence", description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=["cnn", "lm"], default=["cnn", "lm"])
+    parser.add_argument("--float8", action="store_true", help="in place of those: float8 beside bfloat16")
     parser.add_argument("--steps", type=int, default=300)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", type=Path, help="write the curves to this image file (needs matplotlib)")
     args = parser.parse_args(argv)
     if args.steps < EVALUATIONS or args.seeds < 2:
         parser.error(f"--steps must be at least {EVALUATIONS}, and --seeds at least 2")
+    if args.float8 and args.plot:
+        parser.error("--float8 draws no plot")
 
     print(hardware())
+    if args.float8:
+        return 0 if float8_keeps_up(args.seeds, args.steps) else 1
     results = {}
     for name in args.tasks:
         task = tasks(args.steps)[name]

@@ -13,7 +13,9 @@ import numpy as np
 from jax import lax
 
 from ampjax.core import devices
+from ampjax.ops import float8_dot
 from ampjax.ops.cpu_dot import bind_fenced, contraction_last
+from ampjax.ops.float8_dot import Quantised
 from ampjax.ops.scaling import lacks_range, scaled
 
 Some = Mapping[int, jax.Array]  # Some of a list's arrays, by position.
@@ -68,7 +70,8 @@ class _Split(NamedTuple):
     rows: int
 
     @classmethod
-    def of(cls, x: jax.Array, bytes_each: int) -> _Split:
+    def of(cls, x: jax.Array, bytes_each: int, multiple: int) -> _Split:
+        """A chunk's tokens are a `multiple`, if there are enough."""
         tokens, mesh = x.shape[:-1], jax.typeof(x).sharding.mesh
         sharers = math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
         count = chunk_count(math.prod(tokens) // sharers, bytes_each)
@@ -76,7 +79,11 @@ class _Split(NamedTuple):
         lengths = [size // group for size, group in zip(tokens, groups, strict=True)]
         # Chunks of the first axis need no transpose to be joined.
         axis = lengths.index(max(lengths)) if lengths[0] % count else 0
-        return cls(axis, groups[axis], lengths[axis], math.ceil(lengths[axis] / count))
+        if math.prod(tokens) // count % multiple:
+            axis = lengths.index(max(lengths))
+        step = multiple // math.gcd(multiple, math.prod(tokens) // tokens[axis])
+        rows = min(step * math.ceil(lengths[axis] / count / step), lengths[axis])
+        return cls(axis, groups[axis], lengths[axis], rows)
 
     @property
     def starts(self) -> np.ndarray:
@@ -134,6 +141,7 @@ class Projection(NamedTuple):
     dtype: Any  # Of their operands.
     precision: Any
     words_first: bool  # The weight is stored as (words, depth), as an embedding is.
+    float8: bool = False  # Whether the gradients' matmuls may be.
     copies: int = 1  # How many projections run side by side, under `vmap`.
 
 
@@ -147,6 +155,9 @@ class Chunks:
         x, w = arrays[:2]
         self.arrays, self.projection, self.vocabulary = arrays, projection, Vocabulary(w.shape[1])
         self.x, self.table = x.astype(projection.dtype), _aligned(w.T.astype(projection.dtype), 0)
+        if projection.float8:  # Out here, so that it is not made for each chunk.
+            values, factor = float8_dot.quantised(self.table, float8_dot.FLOAT8_FORWARD)
+            self._float8_weight = Quantised(float8_dot.summed_last(values, [0]), factor)
         self._tokens = tuple(range(x.ndim - 1))
         # A CPU's library would have to transpose the logits to put their words first.
         self._words_first = projection.words_first and not devices.on_cpu()
@@ -154,16 +165,20 @@ class Chunks:
     def logits(self, x: jax.Array, table: jax.Array, dtype: Any = None) -> jax.Array:
         return self._product(x, table, [len(self._tokens)], [1], dtype)
 
-    def x_gradient(self, d_logits: jax.Array) -> jax.Array:
+    def x_gradient(self, d_logits: Any) -> jax.Array:
+        if isinstance(d_logits, Quantised):
+            return self._product(d_logits, self._float8_weight, [len(self._tokens)], [1])
         return self._product(d_logits, self.table, [len(self._tokens)], [0])
 
-    def w_gradient(self, x: jax.Array, d_logits: jax.Array) -> jax.Array:
+    def w_gradient(self, x: Any, d_logits: Any) -> jax.Array:
         operands = (d_logits, x) if self._words_first else (x, d_logits)
         return self._product(*operands, self._tokens, self._tokens)
 
     def _product(
-        self, lhs: jax.Array, rhs: jax.Array, left: Sequence[int], right: Sequence[int], dtype: Any = None
+        self, lhs: Any, rhs: Any, left: Sequence[int], right: Sequence[int], dtype: Any = None
     ) -> jax.Array:
+        if isinstance(lhs, Quantised):
+            return float8_dot.float8_dot(lhs, rhs, jnp.float32, ((left, right), ((), ())))
         lhs, numbers = contraction_last(lhs, ((tuple(left), tuple(right)), ((), ())))
         options = {"precision": self.projection.precision, "preferred_element_type": dtype or wide(lhs.dtype)}
         return bind_fenced(
@@ -179,7 +194,8 @@ class Chunks:
         `itemsize` is that of the logits that the step stores.
         """
         arrays = self.arrays
-        split = _Split.of(self.x, itemsize * self.vocabulary.size * self.projection.copies)
+        multiple = float8_dot.ALIGNMENT if self.projection.float8 else 1
+        split = _Split.of(self.x, itemsize * self.vocabulary.size * self.projection.copies, multiple)
         shared = {i: _aligned(a) for i, a in enumerate(arrays) if i > 1 and a.shape[split.axis] == 1}
 
         def body(totals: dict[int, jax.Array], chunk: Any) -> Any:

@@ -21,6 +21,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ampjax.core import devices
+from ampjax.ops.float8_dot import FLOAT8_BACKWARD, FLOAT8_FORWARD, Quantised, quantised
 from ampjax.ops.logit_chunks import Chunks, Some, Vocabulary, floats, is_float, replaced, wide
 
 Arrays = Sequence[jax.Array]
@@ -144,15 +145,37 @@ def _step(
         return (rows, reached, None), {}
     d_own, d_total, d_peak, factor, gradients = pull(seeds)
     gradients = jax.tree.map(jnp.add, gradients, pull_words(factor)[1])
-    entry = jnp.where(d_own == 0, 0, d_own / factor).astype(dtype)
-    d_logits = _with_entry(pull_words(jnp.ones_like(factor))[0].astype(dtype), label, is_label, entry)
-    gradients[0] = chunks.x_gradient(d_logits) * factor
+    entry = jnp.where(d_own == 0, 0, d_own / factor)
+    d_logits = pull_words(jnp.ones_like(factor))[0]
+    if chunks.projection.float8:
+        gradients[0], gradients[1] = _in_float8(chunks, wide_x, d_logits, factor, is_label, entry)
+    else:
+        d_logits = _with_entry(d_logits.astype(dtype), label, is_label, entry.astype(dtype))
+        gradients[0] = chunks.x_gradient(d_logits) * factor
+        gradients[1] = chunks.w_gradient((wide_x * factor).astype(dtype), d_logits)
     if d_total is not None:
         gradients[0] += d_total * word_sum
-    gradients[1] = chunks.w_gradient((wide_x * factor).astype(dtype), d_logits)
     # The derivative of a maximum that only shifts the exponentials is rounding error.
     only_shifts = abs(d_peak) <= 1e-4 * (abs(factor) * (exponentials + jnp.exp(score - origin)))
-    return (rows, reached & only_shifts & jnp.isfinite(entry), d_total), gradients
+    return (rows, reached & only_shifts & (abs(entry) < 1e30), d_total), gradients
+
+
+def _in_float8(
+    chunks: Chunks,
+    x: jax.Array,
+    d_logits: jax.Array,
+    factor: jax.Array,
+    is_label: jax.Array,
+    entry: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    """Both gradients, after a second pass. Each token's largest entry, as a rule its label's, stays exact."""
+    largest = jnp.maximum(abs(d_logits).max(-1, keepdims=True), abs(entry))
+    unit = jnp.maximum(largest * 2.0**-15, jnp.finfo(largest.dtype).tiny)
+    narrow = Quantised((jnp.where(is_label, entry, d_logits) * (1 / unit)).astype(FLOAT8_BACKWARD), 1.0)
+    factor *= unit
+    return chunks.x_gradient(narrow) * factor, chunks.w_gradient(
+        quantised(x * factor, FLOAT8_FORWARD), narrow
+    )
 
 
 def _with_entry(d_logits: jax.Array, label: jax.Array, is_label: jax.Array, entry: jax.Array) -> jax.Array:

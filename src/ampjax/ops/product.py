@@ -24,10 +24,10 @@ from ampjax.core.primitives import PRODUCTS
 from ampjax.core.tracing import trace
 from ampjax.core.walker import bind, evaluate
 from ampjax.ops.cpu_dot import bind_fenced, contraction_last, is_pointwise, pointwise_convolution
+from ampjax.ops.float8_dot import FLOAT8_BACKWARD, float8_dot, quantised
 from ampjax.ops.scaling import lacks_range, scaled
 
 F32 = jnp.dtype("float32")
-FLOAT8_FORWARD, FLOAT8_BACKWARD = jnp.dtype("float8_e4m3fn"), jnp.dtype("float8_e5m2")
 _WIDE = 128
 
 
@@ -85,6 +85,9 @@ def _cached(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
 
 @_cached(0)
 def _plain(product: Product, *args: Any) -> jax.Array:
+    if product.is_float8:
+        lhs, rhs = (quantised(x, role.scaled_to) for x, role in zip(args, product.operands, strict=True))
+        return float8_dot(lhs, rhs, product.result_dtype, **dict(product.params))
     narrowed, factors = list(args), []
     for i, operand in enumerate(product.operands):
         if operand.scaled_to is not None:

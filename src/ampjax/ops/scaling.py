@@ -19,11 +19,17 @@ def scaled(x: jax.Array, dtype: Any, headroom: int = 1) -> tuple[jax.Array, jax.
     of the result are stored in `dtype` too. inf and NaN stay as they are.
     """
     x = x.astype(jnp.float32)
-    largest = jnp.max(jnp.abs(lax.stop_gradient(x)), initial=0.0, where=jnp.isfinite(x))
-    exponent = (lax.bitcast_convert_type(largest, jnp.int32) >> 23) - 126  # largest < 2 ** exponent
-    shift = jnp.clip(jnp.finfo(dtype).maxexp - headroom - exponent, -126, 126)
-    return (x * _power_of_two(shift)).astype(dtype), _power_of_two(-shift)
+    factor = factor_for(jnp.max(magnitudes(x), initial=0.0), dtype, headroom)
+    return (x * (1 / factor)).astype(dtype), factor
 
 
-def _power_of_two(exponent: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type((exponent + 127) << 23, jnp.float32)
+def magnitudes(x: jax.Array) -> jax.Array:
+    """Zero for inf and NaN, which must not set the scale of the rest."""
+    x = jnp.abs(lax.stop_gradient(x))
+    return jnp.where(x < jnp.inf, x, 0)
+
+
+def factor_for(largest: jax.Array, dtype: Any, headroom: int = 1) -> jax.Array:
+    """The power of two to divide by. Unlike bit operations, this fuses with the reduction before it."""
+    least = largest.astype(jnp.float32) * (1.5 * 2.0 ** (headroom - jnp.finfo(dtype).maxexp))
+    return lax.reduce_precision(jnp.clip(least, 2.0**-126, 2.0**126), exponent_bits=8, mantissa_bits=0)

@@ -13,6 +13,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,7 +22,9 @@ from jax import lax
 from ampjax.core import tracing
 from ampjax.core.graph import Node, Value
 from ampjax.core.primitives import names
+from ampjax.ops import float8_dot
 from ampjax.ops.cross_entropy import fused_head
+from ampjax.ops.fused import FusedOp
 from ampjax.policy import Policy
 from ampjax.transforms.patterns import proof, routing
 from ampjax.transforms.patterns.axes import NoMatch
@@ -212,17 +215,34 @@ class _Search:
         written, precision = jnp.result_type(*(x.dtype for x in dot.inputs)), dot.params["precision"]
         lowerable = written == jnp.float32 and precision in (None, (lax.Precision.DEFAULT,) * 2)
         one_pass = not loss.shape
-        summarise = policy.fuse is True or tokens * words >= _WORTH_A_BRANCH
+        always = policy.fuse is True
+        softmax = stages.softmax() if always or tokens * words >= _WORTH_A_BRANCH else None
+        # Two matmuls gain, for one more read of the logits and a narrow copy of the weight.
+        gains = always or float8_dot.pays(2 * tokens * words * depth, 2 * tokens * words + 5 * words * depth)
+        float8 = (
+            bool(softmax)
+            and policy.matmul == "float8"
+            and policy.dtype == jnp.bfloat16
+            and lowerable
+            and gains
+        )
+        float8 &= float8_dot.device_has_float8() and depth % float8_dot.ALIGNMENT == 0
         how = "forms its gradient in the same pass" if one_pass else "recomputes them for its gradient"
+        how += ", in float8 where it would be half" * float8
+
+        def op(dtype: Any) -> FusedOp:
+            narrow = float8 and dtype is not None
+            return fused_head(
+                stages.head(softmax, one_pass, written if dtype is None else dtype, precision, narrow)
+            )
+
         return Match(
             inputs=stages.inputs,
             output=loss,
             extras=extras,
             hidden=[dot.output],
             reason=f"{summary} runs in chunks, and {how}",
-            op=lambda dtype: fused_head(
-                stages.head(written if dtype is None else dtype, precision, one_pass, summarise)
-            ),
+            op=op,
             trusted=frozenset(rows.trusted),
             operands=(0, 1) if lowerable else (),
             weights=(1,),

@@ -14,6 +14,7 @@ from ampjax.core import walker
 from ampjax.core.graph import Node, Value
 from ampjax.ops.cross_entropy import Head, Result, Row
 from ampjax.ops.logit_chunks import Projection
+from ampjax.ops.logit_summary import Softmax
 from ampjax.transforms.patterns import axes, token_steps
 from ampjax.transforms.patterns.axes import Label, Layout
 from ampjax.transforms.patterns.match import Declined
@@ -39,6 +40,7 @@ class Stages:
         self._results = tuple(self._result(sums, value) for value in results)
         self._restorations = tuple(map(self._row, self._outputs))
         self._steps = needed_steps(rows, self._outputs)
+        self._last_steps = [rows.known[value][0] for value in self._outputs]
         self._leaves = [step for step in self._steps if step.leaf]
         counted = {step.over for step in self._steps if step.over}
         if counted != {rows.words} or rows.words.parts or any(label.parts for label in rows.cuts):
@@ -58,12 +60,14 @@ class Stages:
             ),
         ]
 
-    def head(self, dtype: Any, precision: Any, one_pass: bool, summarise: bool) -> Head:
+    def softmax(self) -> Softmax | None:
+        return summarised(self._steps, self._leaves, self._last_steps)
+
+    def head(self, softmax: Softmax | None, one_pass: bool, dtype: Any, precision: Any, float8: bool) -> Head:
         avals = tuple(value.aval for value in self.inputs)
-        outputs = [self._rows.known[value][0] for value in self._outputs]
-        per_token = functools.partial(evaluate, self._steps, outputs, self._leaves)
-        softmax = summarised(self._steps, self._leaves, outputs) if summarise else None
-        projection = Projection(dtype, precision, self._rows.words_first, math.prod(_sizes(self._copies)))
+        per_token = functools.partial(evaluate, self._steps, self._last_steps, self._leaves)
+        copies = math.prod(_sizes(self._copies))
+        projection = Projection(dtype, precision, self._rows.words_first, float8, copies)
         stages = self._arrange, per_token, self._restorations, self._results
         return Head(avals, *stages, softmax, projection, one_pass)
 

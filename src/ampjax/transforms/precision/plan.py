@@ -13,7 +13,7 @@ from ampjax.core.origin import Decision, Origin
 from ampjax.core.primitives import ATTRIBUTED_OP, SUMS
 from ampjax.transforms.context import Context
 from ampjax.transforms.precision import padding
-from ampjax.transforms.precision.float8 import float8_products
+from ampjax.transforms.precision.float8 import Float8
 from ampjax.transforms.precision.forms import Form, Forms, multiply_adds
 from ampjax.transforms.precision.overrides import UserChoices
 from ampjax.transforms.precision.program import F32, Program, operands
@@ -37,7 +37,7 @@ class Plan:
         self.sensitivity = Sensitivity(program, roles)
         self.user = UserChoices(program, roles, context.policy.keep_f32, context.paths)
         self.forms = Forms(program, roles, self.sensitivity, self.user)
-        self.float8 = float8_products(program, roles, self.forms)
+        self.float8 = Float8(program, roles, self.forms)
         self.storage = Storage(program, roles, self.sensitivity, self.user, self.forms)
         dots = [n for n in self.forms if self._may_reshape(n)]
         self.paddings = {n: p for n in dots if (p := padding.choose(n))}
@@ -59,6 +59,7 @@ class Plan:
     def warn(self) -> None:
         """Of options that do not do what the user hopes."""
         self.user.globs.warn_of_unmatched()
+        self.float8.warn()
         dtypes = {self.program.policy[node].dtype.name for node in self.forms if self.is_half(node)}
         if "bfloat16" in dtypes and (devices.cuda_capability() or _FIRST_BFLOAT16_GPU) < _FIRST_BFLOAT16_GPU:
             warnings.warn(
@@ -73,6 +74,8 @@ class Plan:
                 form, reason, _ = self.forms[node]
                 written = "/".join(dict.fromkeys(str(v.dtype) for v in operands(node)))
                 dtype = "float8" if node in self.float8 else dtype
+                if node in self.float8.declined:
+                    reason += f"; not float8, as {self.float8.declined[node]}"
                 choice = (str(dtype), f"{dtype} with a float32 result", written)[form]
                 work = multiply_adds(node) * program.repeats(node)
                 yield Decision("precision", node.name, choice, reason, origin, work)

@@ -18,7 +18,8 @@ from ampjax.core.primitives import ELEMENTWISE
 from ampjax.core.tracing import from_jaxpr
 from ampjax.core.walker import evaluate
 from ampjax.ops.cpu_dot import bind_fenced
-from ampjax.ops.product import FLOAT8_BACKWARD, FLOAT8_FORWARD, Operand, Product
+from ampjax.ops.float8_dot import FLOAT8_BACKWARD, FLOAT8_FORWARD
+from ampjax.ops.product import Operand, Product
 from ampjax.ops.scaling import lacks_range
 from ampjax.policy import Level, Policy
 from ampjax.transforms.context import Context
@@ -190,7 +191,6 @@ class _Rewriter:
             return None
         narrowed = all(
             node in self._products
-            and node not in plan.float8
             and copies.intersection(node.inputs) <= set(operands(node))
             for node in readers
         )
