@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import Primitive
 
 from ampjax import modules
 from ampjax.core.tracing import from_jaxpr
@@ -264,10 +265,24 @@ def _unjitted(recipe: Recipe) -> Callable[..., Any]:
     @recipe.wraps
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         with modules.packed(args, kwargs | recipe.owner) as (args, kwargs, finish):
-            return finish(recipe.call(args, kwargs, functools.partial(modules.call_unpacked, donated=())))
+            try:
+                return finish(recipe.call(args, kwargs, functools.partial(modules.call_unpacked, donated=())))
+            except KeyError as error:
+                _explain_missing_rule(error)
+                raise
 
     wrapper.recipe, wrapper.lists = recipe, recipe.policy.lists
     return wrapper
+
+
+def _explain_missing_rule(error: Exception) -> None:
+    """`jax.experimental.jet` raises a bare KeyError for a primitive that it does not know."""
+    if isinstance(error, KeyError) and error.args and isinstance(error.args[0], Primitive):
+        raise NotImplementedError(
+            f"A transformation round this decorated function, such as jet, has no rule for {error.args[0]}. "
+            "If ampjax emitted that, apply the transformation inside the decorator, as in "
+            "amp_jit(lambda x, s: jet(fn, (x,), (s,))), or make the call under amp_scope('O0')."
+        ) from error
 
 
 class _FoundModules(Exception):
@@ -309,9 +324,14 @@ class AmpJitted:
                 return self._plain(*args, **kwargs)
             except Exception as error:
                 if not self._switches(error, args, kwargs):
+                    _explain_missing_rule(error)
                     raise
         with modules.packed(args, kwargs | self._owner) as (args, kwargs, finish):
-            return finish(self._packed(*args, **kwargs))
+            try:
+                return finish(self._packed(*args, **kwargs))
+            except KeyError as error:
+                _explain_missing_rule(error)
+                raise
 
     def _switches(self, error: Exception, args: Any, kwargs: Any) -> bool:
         self._has_modules = isinstance(error, _FoundModules) or modules.contains_modules((args, kwargs))

@@ -42,5 +42,24 @@ def manual_axes(axes: Any, check_vma: bool) -> Iterator[None]:
         yield
 
 
+def check_through(primitive: Any) -> None:
+    """Lets `checkify` check the plain version that a primitive carries as `jaxpr`. It has no public way to.
+
+    The values still come from the primitive, which has its own derivatives and schedules.
+    """
+    from jax._src import checkify
+
+    def rule(*args: Any, **params: Any) -> tuple[Any, Any]:
+        first = len(args) - len(params["jaxpr"].in_avals)
+        *context, error, enabled = args[:first]  # There is a context from 0.11.
+        error, _ = checkify.checkify_jaxpr(*context, params["jaxpr"], enabled, error, *args[first:])
+        return error, primitive.bind(*args[first:], **params)
+
+    checkify.error_checks[primitive] = rule
+
+
 # From 0.12, a differentiated scan stacks whatever its body computes from constants, once for each step.
 SCAN_HOISTS_INVARIANTS = jax.__version_info__ < (0, 12)
+
+# The parameters that JAX's cuDNN attention primitives gained in 0.12.
+CUDNN_ATTENTION_DEFAULTS = {} if jax.__version_info__ < (0, 12) else {"score_mod": None}

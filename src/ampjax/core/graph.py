@@ -13,6 +13,7 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 
+from ampjax.core import compat
 from ampjax.core.origin import Origin
 
 
@@ -71,6 +72,10 @@ class CallPrimitive(Primitive):
     """A primitive of ampjax's own that means "run `params["jaxpr"]`". Passes rewrite that body."""
 
     multiple_results = True
+
+    def __init__(self, name: str):
+        super().__init__(name)
+        compat.check_through(self)
 
 
 @dataclasses.dataclass(eq=False, slots=True)

@@ -118,8 +118,13 @@ def _transpose(cotangents: Sequence[Any], *args: Any, attributes: Attributes, ja
 
 
 def _batch(args: Sequence[Any], axes: Sequence[Any], *, attributes: Attributes, jaxpr: Any) -> Any:
-    results = _call(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes)), attributes, *args)
-    return results, [0] * len(results)
+    graph = tracing.from_jaxpr(jaxpr)
+    mapped = {v for v, axis in zip(graph.inputs, axes, strict=True) if axis is not None}
+    for node in graph.nodes:
+        if not mapped.isdisjoint(node.inputs):
+            mapped.update(node.outputs)
+    out_axes = [0 if v in mapped else None for v in graph.outputs]
+    return _call(jax.vmap(jaxpr_as_fun(jaxpr), tuple(axes), out_axes), attributes, *args), out_axes
 
 
 op_p.def_impl(functools.partial(xla.apply_primitive, op_p))
