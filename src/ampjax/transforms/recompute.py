@@ -115,10 +115,10 @@ def is_cheap(node: Node) -> bool:
     return node.name in _CHEAP and not node.effectful
 
 
-def _is_costly(node: Node) -> bool:
+def is_costly(node: Node) -> bool:
     """Whether XLA's GPU backend would sooner store this node's result than compute it twice."""
     if node.bodies:
-        return any(map(_is_costly, node.bodies[0].nodes))
+        return any(map(is_costly, node.bodies[0].nodes))
     return node.name in _COSTLY
 
 
@@ -130,7 +130,7 @@ def _leaves_large_residual(node: Node) -> bool:
 def _checkpointed(nodes: list[Node], results: list[Value]) -> Node:
     body = Graph(_inputs(nodes), nodes, results)
     largest = max(v.size for node in nodes for v in node.outputs)
-    apart = any(_is_costly(node) and node.output.size == largest for node in nodes)
+    apart = any(is_costly(node) and node.output.size == largest for node in nodes)
 
     def call(*args: Any) -> Sequence[Any]:
         return jax.checkpoint(lambda *xs: evaluate(body, xs), prevent_cse=apart, policy=_is_saved)(*args)

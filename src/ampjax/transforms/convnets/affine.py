@@ -21,6 +21,7 @@ from ampjax.transforms.convnets.lazy import Expression, Lazy
 from ampjax.transforms.precision.program import F32, LARGE
 
 _LONGEST_CHAIN = 32
+_MOST_ARRAYS = 3  # A norm's input, its cotangent, and the cotangent of the input's other uses.
 FEWEST_SUMMED = 16  # With fewer, the coefficients are nearly as large as the array.
 
 Coefficient = Expression | None  # None is 1.
@@ -75,6 +76,7 @@ class Algebra:
         self.forms: dict[Value, Form] = {}
         self.sums: list[Sum] = []
         self._squared: set[Value] = set()
+        self._cotangents: set[Value] = set()
         self._is_backward = is_backward
         for node in graph.nodes:
             if node.name == "reduce_sum" and _is_large(node.inputs[0]) and may_change(node):
@@ -97,8 +99,9 @@ class Algebra:
         # XLA already finds sums along rows, as in a layer norm, within the pass that uses them.
         if frames.count(frame, axes) >= FEWEST_SUMMED and axes != {len(frame) - 1}:
             self.sums.append(Sum(node, form, axes))
-            if isinstance(form, Bilinear) and form.left.arrays == form.right.arrays:
-                self._squared.update(form.left.arrays)
+            if isinstance(form, Bilinear):
+                a, b = form.left.arrays, form.right.arrays
+                (self._squared if a == b else self._cotangents).update(a + b)
 
     def _operand(self, value: Value, node: Node) -> Form:
         shape = node.output.shape
@@ -114,6 +117,12 @@ class Algebra:
     def _single(self, value: Value, node: Node) -> Affine:
         form = self._affine(value, node)
         return form if len(form.arrays) == 1 else Affine.of(value)
+
+    def _addend(self, value: Value, node: Node) -> Affine:
+        """A finished gradient of a norm's input is an array in its own right."""
+        form = self._affine(value, node)
+        finished = len(form.arrays) > 1 and not self._squared.isdisjoint(form.arrays)
+        return Affine.of(value) if finished else form
 
     def _reshape(self, node: Node) -> Form | None:
         (x,) = node.inputs
@@ -165,18 +174,20 @@ class Algebra:
         if isinstance(a, Affine) and not a.arrays:
             return _scaled(b, a)
         a, b = (self._single(v, node) for v in node.inputs)
-        with_cotangent = self._meets_a_norm(a, b) and self._is_backward(node)
+        with_cotangent = not self._squared.isdisjoint(a.arrays + b.arrays) and self._is_backward(node)
         return Bilinear(a, b) if a.frame == b.frame and (a.arrays == b.arrays or with_cotangent) else None
 
     def _add(self, node: Node) -> Form | None:
         if node.output.dtype != F32:
             return None
         a, b = (self._affine(v, node) for v in node.inputs)
-        b = _negated(b) if node.name == "sub" else b
-        arrays = {*a.arrays, *b.arrays}
-        if len(arrays) > max(len(a.arrays), len(b.arrays)):
-            if len(arrays) > 2 or not (self._meets_a_norm(a, b) and self._is_backward(node)):
+        if len({*a.arrays, *b.arrays}) > max(len(a.arrays), len(b.arrays)):
+            a, b = (self._addend(v, node) for v in node.inputs)
+            scaled = (array for x in (a, b) for array in x.arrays if x.terms[array])
+            in_a_norm = any(array in self._squared or array in self._cotangents for array in scaled)
+            if len({*a.arrays, *b.arrays}) > _MOST_ARRAYS or not (in_a_norm and self._is_backward(node)):
                 return None
+        b = _negated(b) if node.name == "sub" else b
         frame = a.frame if a.arrays else b.frame
         first, second = _in_frame(a, frame), _in_frame(b, frame)
         if not (first and second):
@@ -186,9 +197,6 @@ class Algebra:
             parts = [c for c in (first.terms[array], second.terms[array]) if c]
             terms[array] = Lazy(_total, *parts, ones=2 - len(parts))
         return Affine(frame, terms, first.varies | second.varies, a.steps + b.steps + 1)
-
-    def _meets_a_norm(self, a: Affine, b: Affine) -> bool:
-        return not self._squared.isdisjoint((*a.arrays, *b.arrays))
 
 
 _RULES: dict[str, Callable[[Algebra, Node], Form | None]] = {

@@ -23,17 +23,16 @@ class Norm:
         self.y, self.axes = y, frames.long_axes(y.shape)
         self.cotangents: set[Value] = set()
         self.sums: list[Sum] = []
-        # For a cotangent that is not stored: the copies of it and of `y` that each pass reads.
-        self.in_sums: dict[Value, dict[Value, Expression]] = {}
-        self.in_values: dict[Value, dict[Value, Expression]] = {}
+        # For a cotangent that is not stored: its mean and that of its product with `y`, and both arrays anew.
+        self.means: dict[Value, tuple[Expression, Expression]] = {}
+        self.copies: dict[Value, dict[Value, Expression]] = {}
 
     @property
     def count(self) -> int:
         return frames.count(self.y.shape, self.axes)
 
     def covers(self, form: Affine) -> bool:
-        own = all(array is self.y or array in self.cotangents for array in form.arrays)
-        return own and self.axes.isdisjoint(form.varies)
+        return self.axes.isdisjoint(form.varies)
 
     def total(self, wanted: Sum) -> Expression:
         means = [self._combined(factor, self.mean) for factor in factors(wanted.form)]
@@ -50,23 +49,30 @@ class Norm:
     def value(
         self, form: Affine, like: Value, copies: Mapping[Value, Expression] | None = None
     ) -> Expression:
-        read = copies or next(filter(None, map(self.in_values.get, form.arrays)), {})
+        read = copies or next(filter(None, map(self.copies.get, form.arrays)), {})
         total = self._combined(form, lambda array: widened(read.get(array, array)))
         return Lazy(lax.reshape, total, new_sizes=like.shape)
 
     def mean(self, array: Value) -> Expression:
-        return self._average(widened(self.in_sums.get(array, {}).get(array, array)))
+        return self._means(array)[0]
 
     def variance(self) -> Expression:
         return Lazy(not_negative, self.covariance(self.y))
 
     def covariance(self, other: Value) -> Expression:
-        read = self.in_sums.get(other, {})
-        product = self._average(Lazy(lax.mul, *(widened(read.get(x, x)) for x in (other, self.y))))
-        return Lazy(lax.sub, product, Lazy(lax.mul, self.mean(other), self.mean(self.y)))
+        mean, product = self._means(other)
+        return Lazy(lax.sub, product, Lazy(lax.mul, mean, self.mean(self.y)))
 
-    def _average(self, x: Expression) -> Expression:
-        return Lazy(_average, x, axes=tuple(sorted(self.axes)))
+    def means_with(
+        self, x: Expression, y: Expression, run: tuple[int, int] | None = None
+    ) -> tuple[Expression, Expression]:
+        """The mean of `x`, and of `x * y`."""
+        x, axes = widened(x), tuple(sorted(self.axes))
+        product = Lazy(lax.mul, x, widened(y))
+        return Lazy(_average, x, axes=axes, run=run), Lazy(_average, product, axes=axes, run=run)
+
+    def _means(self, array: Value) -> tuple[Expression, Expression]:
+        return self.means.get(array) or self.means_with(array, self.y)
 
     def _combined(self, form: Affine, read: Callable[[Value], Expression]) -> Expression:
         parts = (times(c, array and read(array)) for array, c in form.terms.items())
@@ -121,8 +127,17 @@ def not_negative(variance: jax.Array) -> jax.Array:
     return variance - lax.stop_gradient(jnp.minimum(variance, 0))
 
 
-def _average(x: jax.Array, axes: Shape) -> jax.Array:
-    return lax.expand_dims(lax.reduce_sum(x, axes), axes) * (1 / frames.count(x.shape, axes))
+def _average(x: jax.Array, axes: Shape, run: tuple[int, int] | None) -> jax.Array:
+    """`run` is a length and an axis to sum along first.
+
+    XLA stores a costly operand of a long reduction. A short one is an ordinary loop to it.
+    """
+    count = frames.count(x.shape, axes)
+    if run:
+        length, axis = run
+        x = x.reshape(*x.shape[:axis], x.shape[axis] // length, length, *x.shape[axis + 1 :])
+        x = lax.optimization_barrier(lax.reduce_sum(x, (axis + 1,)))
+    return lax.expand_dims(lax.reduce_sum(x, axes), axes) * (1 / count)
 
 
 def _sum_from_mean(mean: jax.Array, count: int, frame: Shape, shape: Shape, axes: Shape) -> jax.Array:

@@ -87,7 +87,8 @@ class NarrowNorm(Norm):
     def replacements(self, forms: Mapping[Value, Affine], users: Users) -> dict[Value, Expression] | None:
         """New ways to all that is made of `forms`, the values that need `y`. None if it must be stored."""
         results = [value for value, form in forms.items() if len(form.arrays) == 1]
-        if len(results) > 1 or not all(form.steps and self.covers(form) for form in forms.values()):
+        others = [set(form.arrays) - {self.y} for form in forms.values()]
+        if len(results) > 1 or any(len(arrays) > 1 or arrays - self.cotangents for arrays in others):
             return None
         new: dict[Value, Expression] = {}
         for value, form in forms.items():

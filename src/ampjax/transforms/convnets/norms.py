@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 
+import jax
+
 from ampjax.core.graph import Graph, Node, Value
+from ampjax.ops.pointwise_conv import BF16
 from ampjax.transforms.convnets import lazy, twice
 from ampjax.transforms.convnets.affine import Affine, Algebra, factors
-from ampjax.transforms.convnets.lazy import Expression
+from ampjax.transforms.convnets.lazy import Expression, Lazy
 from ampjax.transforms.convnets.moments import Norm
 from ampjax.transforms.convnets.narrow_side import NarrowNorm
 from ampjax.transforms.patterns.program import RESULT
+from ampjax.transforms.precision.bias_gradients import kept_half
 
 _RESULT = Node(RESULT, {}, [], None)  # type: ignore[arg-type]
 
@@ -25,6 +29,7 @@ def rewrite(graph: Graph, algebra: Algebra, norms: list[Norm]) -> list[Norm]:
         needing[norm.y][value] = form
     cotangents = {g for norm in norms for g in norm.cotangents}
     new: dict[Value, Expression] = {}
+    halved = set()
     for y, norm in by_input.items():
         forms, found = needing[y], None
         if not users[y] and y not in cotangents and NarrowNorm.pays_for(norm):
@@ -39,8 +44,26 @@ def rewrite(graph: Graph, algebra: Algebra, norms: list[Norm]) -> list[Norm]:
                     twice.arrange(norm, g, results)
         new |= {value: norm.value(form, value) for value, form in forms.items()} if found is None else found
         new |= {wanted.node.output: norm.total(wanted) for wanted in norm.sums}
+        if found is None and y.dtype == BF16:
+            for value in (value for value, form in forms.items() if len(form.arrays) > 1):
+                total = _whole_cotangent(value, users)
+                if len(users[total]) > 1 or any(node.name != "convert_element_type" for node in users[total]):
+                    halved.add(total)
+    for total in halved:
+        new[total] = Lazy(_stored_in_half, new.get(total, total))
     lazy.replace(graph, new)
     return list(by_input.values())
+
+
+def _whole_cotangent(part: Value, users: dict[Value, list[Node]]) -> Value:
+    while len(users[part]) == 1 and users[part][0].name == "add_any":
+        part = users[part][0].output
+    return part
+
+
+def _stored_in_half(x: jax.Array) -> jax.Array:
+    """The cotangent of a half array is half too, as it is when the derivative is taken from outside."""
+    return kept_half(x.astype(BF16)).astype(x.dtype)
 
 
 def _survivors(

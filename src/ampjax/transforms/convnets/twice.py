@@ -11,20 +11,21 @@ from typing import Any
 
 from jax import lax
 
-from ampjax.core import walker
+from ampjax.core import devices, walker
 from ampjax.core.graph import Node, Value
 from ampjax.transforms.convnets.affine import Affine
 from ampjax.transforms.convnets.lazy import Expression, Lazy
 from ampjax.transforms.convnets.moments import Norm
-from ampjax.transforms.recompute import is_cheap
+from ampjax.transforms.recompute import is_cheap, is_costly
 
 _MOST_STEPS = 256
+_RUNS = range(7, 32)  # Shorter ones leave too many partial sums. From 32 on, XLA splits one among threads.
 _MOST_BYTES = 3  # For each element, besides the norm's input. From 4 on, storing the cotangent is cheaper.
 
 
 def arrange(norm: Norm, g: Value, forward: Mapping[Value, Affine]) -> None:
     """`forward` has the norm's results."""
-    if not (found := _recipe(norm.y, g, forward)):
+    if devices.on_cpu() or not (found := _recipe(norm.y, g, forward)):
         return
     leaves, steps = found
 
@@ -40,8 +41,17 @@ def arrange(norm: Norm, g: Value, forward: Mapping[Value, Affine]) -> None:
                 made[value] = Lazy(_bind, *operands, node=node, index=node.outputs.index(value))
         return {array: made[array] for array in (norm.y, g)}
 
-    norm.in_sums[g] = copy()
-    norm.in_values[g] = copy(norm.mean(g))
+    first = copy()
+    costly = any(value.node and is_costly(value.node) for value in steps)
+    norm.means[g] = norm.means_with(first[g], first[norm.y], _longest_run(norm) if costly else None)
+    norm.copies[g] = copy(norm.mean(g))
+
+
+def _longest_run(norm: Norm) -> tuple[int, int] | None:
+    """How many neighbours one thread can sum, and along which axis."""
+    shape, spec = norm.y.shape, norm.y.aval.sharding.spec
+    axes = [axis for axis in norm.axes if 0 < axis < len(shape) - 1 and not spec[axis]]
+    return max(((n, axis) for axis in axes for n in _RUNS if shape[axis] % n == 0), default=None)
 
 
 def _recipe(y: Value, g: Value, forward: Mapping[Value, Affine]) -> tuple[list[Value], list[Value]] | None:

@@ -32,7 +32,7 @@ def share_cotangents(plan: Plan) -> None:
                 pass
             elif node.name == "reduce_sum" and node in program.backward and node.inputs[0] in rounded:
                 half = rounded[node.inputs[0]]
-                node.inputs = splice(lambda x: _kept_half(x).astype(F32), [half], node.origin, nodes)
+                node.inputs = splice(lambda x: kept_half(x).astype(F32), [half], node.origin, nodes)
                 moved = True
             elif node.name == "add" and node not in program.differentiated:
                 bias, wide = sorted(node.inputs, key=lambda v: v.size)
@@ -60,7 +60,7 @@ def broadcast_and_cast(x: jax.Array, aval: Any) -> jax.Array:
     return jnp.broadcast_to(x, aval.shape, out_sharding=sharding).astype(aval.dtype)
 
 
-def _kept_half(x: jax.Array) -> jax.Array:
+def kept_half(x: jax.Array) -> jax.Array:
     """A rounding that rounds nothing. XLA removes it only after it has looked for pairs of casts."""
     info = jnp.finfo(x.dtype)
     return lax.reduce_precision(x, info.nexp, info.nmant)
@@ -75,7 +75,7 @@ def _add_bias(half: jax.Array, bias: jax.Array) -> jax.Array:
 @_add_bias.defjvp
 def _add_bias_jvp(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
     half, bias = tangents
-    return _add_bias(*primals), (half + _kept_half(broadcast_and_cast(bias, jax.typeof(half)))).astype(F32)
+    return _add_bias(*primals), (half + kept_half(broadcast_and_cast(bias, jax.typeof(half)))).astype(F32)
 
 
 _ADD_BIAS = Macro("add_bias", lambda half, bias, **params: [_add_bias(half, bias)])

@@ -101,6 +101,8 @@ class Storage:
                     self._run_in_half(node, BF16)
                 else:
                     self.stored.update(dict.fromkeys(node.outputs, BF16))
+            elif self._is_a_skip_connection(node) and self._may_round(node):
+                self._run_in_half(node, BF16, "it is kept for a skip connection")
             elif node.name == "select_and_scatter_add" and self._may_round(node):
                 pooled = program.root(node.inputs[1]) in self._roles.activations
                 if pooled and node.output.size >= LARGE:
@@ -157,6 +159,12 @@ class Storage:
         product = self._program.root(result).node
         rounded = product is not None and product in self._forms and self._forms[product].form == Form.HALF
         return rounded and self._program.is_broadcast(bias, node)
+
+    def _is_a_skip_connection(self, node: Node) -> bool:
+        """A convolution and its bias on their way into a concatenation or a half stream."""
+        if not (any(v.op == "conv_general_dilated" for v in node.inputs) and self._adds_a_bias(node)):
+            return False
+        return any(n.name == "concatenate" or n in self.half_ops for n in self._program.users[node.output])
 
     def _joins_a_convolution(self, node: Node) -> bool:
         """In half, cuDNN adds another cotangent to its own as it writes it."""

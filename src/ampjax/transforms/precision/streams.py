@@ -21,7 +21,8 @@ def stream_additions(
     """The additions of `x = x + f(x)` chains, and of their cotangents, that may run in half."""
     shapes: set[tuple[int, ...]] = set()
     for chain in _chains(program, half_operands):
-        if 1 < len(chain) <= _MOST_ADDITIONS and all(map(eligible, chain)):
+        is_stream = len(chain) > 1 or _ends_a_block(program, chain[0])
+        if is_stream and len(chain) <= _MOST_ADDITIONS and all(map(eligible, chain)):
             shapes.update(node.output.shape for node in chain)
             yield from chain
     for node in program.nodes:
@@ -64,6 +65,16 @@ def _chains(program: Program, half_operands: list[Value]) -> Iterator[list[Node]
     for node, chain in chain_of.items():
         if node is chain[0] and unsafe.isdisjoint(chain):
             yield chain
+
+
+def _ends_a_block(program: Program, add: Node) -> bool:
+    """A convolutional stream starts again at each projection, so it may have one addition."""
+
+    def is_affine(node: Node) -> bool:
+        return node.name in _NORMALISES and any(program.is_broadcast(v, node) for v in node.inputs)
+
+    affine = program.upstream(add.inputs, is_affine, lambda value: value.size == add.output.size)
+    return any(v.op == "conv_general_dilated" for v in affine) and _branches(program, add.output)
 
 
 def _has_statistics(program: Program, value: Value) -> bool:
