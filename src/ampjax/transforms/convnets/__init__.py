@@ -37,7 +37,8 @@ def _rewrite(graph: Graph, outer: Origin | None, plan: Plan, context: Context) -
         record("max_pool", "its gradient reads one byte for each window", pool)
     algebra = Algebra(graph, may_change, lambda node: node.origin.within(outer).backward)
     if found := moments.find(algebra, is_rounded, plan.roles.activations.__contains__):
-        for norm in norms.rewrite(graph, algebra, found):
+        differentiated = found[0].sums[0].node.origin.within(outer).differentiated
+        for norm in norms.rewrite(graph, algebra, found, differentiated):
             reason = "its sums come from two moments, found in one pass"
             if isinstance(norm, NarrowNorm):
                 reason = "its moments follow from its 1 x 1 convolution's input, so it folds into the weights"

@@ -7,14 +7,17 @@ from collections.abc import Callable
 from typing import Any
 
 from ampjax.core import tracing
-from ampjax.core.graph import Graph, Node, Value
+from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.transforms.patterns.routing import tracing_at
 
 
 class Lazy:
-    """`fn(*args, **static)`, or result number `index` of it. `args` are values or other expressions."""
+    """`fn(*args, **static)`, or result number `index` of it. `args` are values or other expressions.
 
-    def __init__(self, fn: Callable[..., Any], /, *args: Expression, index: int = 0, **static: Any):
+    A `Macro` stays one node, whose result has the type `aval`.
+    """
+
+    def __init__(self, fn: Callable[..., Any] | Macro, /, *args: Expression, index: int = 0, **static: Any):
         self.fn, self.args, self.index, self.static = fn, args, index, tuple(static.items())
 
 
@@ -29,7 +32,12 @@ def replace(graph: Graph, new: dict[Value, Expression]) -> None:
     bound = functools.cache(lambda fn, static: functools.partial(fn, **dict(static)))  # JAX caches its trace.
 
     def emit(x: Expression, at: Node) -> Value:
-        if isinstance(x, Lazy) and x not in made:
+        if isinstance(x, Lazy) and isinstance(x.fn, Macro) and x not in made:
+            nodes.append(
+                Node.of(x.fn, [emit(arg, at) for arg in x.args], [dict(x.static)["aval"]], at.origin)
+            )
+            made[x] = nodes[-1].output
+        elif isinstance(x, Lazy) and x not in made:
             fn, args = bound(x.fn, x.static), [emit(arg, at) for arg in x.args]
             if (fn, *args) not in calls:
                 with tracing_at(at.origin, args):

@@ -15,6 +15,8 @@ from ampjax.transforms.convnets.affine import FEWEST_SUMMED, Affine, Algebra, Bi
 from ampjax.transforms.convnets.frames import Shape
 from ampjax.transforms.convnets.lazy import Expression, Lazy
 
+Run = tuple[int, int]  # How many neighbours to sum first, and along which axis.
+
 
 class Norm:
     """An array `y` whose mean and variance are taken, and the sums that involve it or its cotangents."""
@@ -30,9 +32,6 @@ class Norm:
     @property
     def count(self) -> int:
         return frames.count(self.y.shape, self.axes)
-
-    def covers(self, form: Affine) -> bool:
-        return self.axes.isdisjoint(form.varies)
 
     def total(self, wanted: Sum) -> Expression:
         means = [self._combined(factor, self.mean) for factor in factors(wanted.form)]
@@ -64,7 +63,7 @@ class Norm:
         return Lazy(lax.sub, product, Lazy(lax.mul, mean, self.mean(self.y)))
 
     def means_with(
-        self, x: Expression, y: Expression, run: tuple[int, int] | None = None
+        self, x: Expression, y: Expression, run: Run | None = None
     ) -> tuple[Expression, Expression]:
         """The mean of `x`, and of `x * y`."""
         x, axes = widened(x), tuple(sorted(self.axes))
@@ -127,17 +126,18 @@ def not_negative(variance: jax.Array) -> jax.Array:
     return variance - lax.stop_gradient(jnp.minimum(variance, 0))
 
 
-def _average(x: jax.Array, axes: Shape, run: tuple[int, int] | None) -> jax.Array:
-    """`run` is a length and an axis to sum along first.
+def partial_sums(x: jax.Array, run: Run | None) -> jax.Array:
+    """XLA would store a costly operand of a long reduction. A short one is an ordinary loop to it."""
+    if not run:
+        return x
+    length, axis = run
+    x = x.reshape(*x.shape[:axis], x.shape[axis] // length, length, *x.shape[axis + 1 :])
+    return lax.optimization_barrier(lax.reduce_sum(x, (axis + 1,)))
 
-    XLA stores a costly operand of a long reduction. A short one is an ordinary loop to it.
-    """
-    count = frames.count(x.shape, axes)
-    if run:
-        length, axis = run
-        x = x.reshape(*x.shape[:axis], x.shape[axis] // length, length, *x.shape[axis + 1 :])
-        x = lax.optimization_barrier(lax.reduce_sum(x, (axis + 1,)))
-    return lax.expand_dims(lax.reduce_sum(x, axes), axes) * (1 / count)
+
+def _average(x: jax.Array, axes: Shape, run: Run | None) -> jax.Array:
+    total = lax.reduce_sum(partial_sums(x, run), axes)
+    return lax.expand_dims(total, axes) * (1 / frames.count(x.shape, axes))
 
 
 def _sum_from_mean(mean: jax.Array, count: int, frame: Shape, shape: Shape, axes: Shape) -> jax.Array:

@@ -11,11 +11,11 @@ from typing import Any
 
 from jax import lax
 
-from ampjax.core import devices, walker
+from ampjax.core import walker
 from ampjax.core.graph import Node, Value
 from ampjax.transforms.convnets.affine import Affine
 from ampjax.transforms.convnets.lazy import Expression, Lazy
-from ampjax.transforms.convnets.moments import Norm
+from ampjax.transforms.convnets.moments import Norm, Run
 from ampjax.transforms.recompute import is_cheap, is_costly
 
 _MOST_STEPS = 256
@@ -25,7 +25,7 @@ _MOST_BYTES = 3  # For each element, besides the norm's input. From 4 on, storin
 
 def arrange(norm: Norm, g: Value, forward: Mapping[Value, Affine]) -> None:
     """`forward` has the norm's results."""
-    if devices.on_cpu() or not (found := _recipe(norm.y, g, forward)):
+    if not (found := _recipe(norm.y, g, forward)):
         return
     leaves, steps = found
 
@@ -43,12 +43,11 @@ def arrange(norm: Norm, g: Value, forward: Mapping[Value, Affine]) -> None:
 
     first = copy()
     costly = any(value.node and is_costly(value.node) for value in steps)
-    norm.means[g] = norm.means_with(first[g], first[norm.y], _longest_run(norm) if costly else None)
+    norm.means[g] = norm.means_with(first[g], first[norm.y], longest_run(norm) if costly else None)
     norm.copies[g] = copy(norm.mean(g))
 
 
-def _longest_run(norm: Norm) -> tuple[int, int] | None:
-    """How many neighbours one thread can sum, and along which axis."""
+def longest_run(norm: Norm) -> Run | None:
     shape, spec = norm.y.shape, norm.y.aval.sharding.spec
     axes = [axis for axis in norm.axes if 0 < axis < len(shape) - 1 and not spec[axis]]
     return max(((n, axis) for axis in axes for n in _RUNS if shape[axis] % n == 0), default=None)
