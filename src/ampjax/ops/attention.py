@@ -10,15 +10,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.custom_batching import custom_vmap
 
 from ampjax.core.tracing import standard_promotion
-from ampjax.ops import attention_blockwise as blockwise
-from ampjax.ops import attention_cudnn as cudnn
+from ampjax.ops.attention_dispatch import fused_attention
 from ampjax.ops.attention_formula import Formula
 from ampjax.ops.attention_spec import Axes, Band, Spec, Step, plain
-from ampjax.ops.fused import FusedOp
 from ampjax.policy import fused_by_caller
 
 _FILL = -2e38  # Finite, and below the biases that people use as masks.
@@ -134,58 +130,3 @@ def _band(causal: bool, window: Any) -> Band:
     if not pair or not all(isinstance(n, int | np.integer) and n >= 0 for n in window):
         raise ValueError(f"window= takes (left, right), two integers of at least 0, but got {window!r}.")
     return Band(-int(window[0]), 0 if causal else int(window[1]))
-
-
-def fused_attention(spec: Spec) -> FusedOp:
-    """The op that a spec describes."""
-    return FusedOp(
-        functools.partial(plain, spec), functools.partial(_forward, spec), functools.partial(_backward, spec)
-    )
-
-
-# JAX's batching rules for cuDNN take only some layouts. So under vmap, the spec gains a label instead.
-
-
-def _forward(spec: Spec, *args: jax.Array) -> Any:
-    in_blocks = functools.partial(blockwise.forward, spec)
-    if cudnn.why_not(spec):
-        return in_blocks(*args)
-
-    @custom_vmap
-    def run(*args: jax.Array) -> Any:
-        return lax.platform_dependent(*args, cuda=functools.partial(cudnn.forward, spec), default=in_blocks)
-
-    @run.def_vmap
-    def run_mapped(size: int, mapped: Sequence[bool], *args: jax.Array) -> Any:
-        flags = [flag or i < 3 for i, flag in enumerate(mapped)]
-        return _forward(spec.mapped(size, flags), *_spread(size, args, mapped, flags)), (True, (True, True))
-
-    return run(*args)
-
-
-def _backward(spec: Spec, args: Sequence, out: jax.Array, residuals: Any, g: jax.Array, wanted: tuple) -> Any:
-    if cudnn.why_not(spec):
-        return blockwise.backward(spec, args, out, residuals, g, wanted)
-
-    @custom_vmap
-    def run(args: Sequence, out: jax.Array, residuals: Any, g: jax.Array) -> Any:
-        return lax.platform_dependent(
-            cuda=lambda: cudnn.backward(spec, args, out, residuals, g, wanted),
-            default=lambda: blockwise.backward(spec, args, out, residuals, g, wanted),
-        )
-
-    @run.def_vmap
-    def run_mapped(size: int, mapped: Sequence[Any], args: Sequence, *others: Any) -> Any:
-        flags = [flag or wanted[i] or i < 3 for i, flag in enumerate(mapped[0])]
-        out, *residuals, g = _spread(size, jax.tree.leaves(others), jax.tree.leaves(mapped[1:]), [True] * 4)
-        args = _spread(size, args, mapped[0], flags)
-        results = _backward(spec.mapped(size, flags), args, out, tuple(residuals), g, wanted)
-        return results, jax.tree.map(lambda _: True, results)
-
-    return run(list(args), out, residuals, g)
-
-
-def _spread(size: int, arrays: Sequence[jax.Array], have: Sequence[bool], want: Sequence[bool]) -> list:
-    return [
-        lax.broadcast(x, (size,)) if w and not h else x for x, h, w in zip(arrays, have, want, strict=True)
-    ]

@@ -11,12 +11,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
-
-# One letter for each axis: batch, query heads, key heads, or "." for one that stays whole.
-QUERIES, KEYS, ROWS, SCORES = "b.n.", "b.k.", "bn.", "bn.."
 
 
 def partitioned(
@@ -25,7 +23,10 @@ def partitioned(
     roles: Sequence[str],
     results: Sequence[str],
 ) -> Sequence[jax.Array]:
-    """Runs `kernel` on each shard. Its first two arguments are the queries and the keys."""
+    """Runs `kernel` on each shard. Its first two arguments are the queries and the keys.
+
+    A role has a letter for each axis: "b" batch, "n" query heads, "k" key heads, "." one that stays whole.
+    """
     (batch, _, heads, _), key_heads = args[0].shape, args[1].shape[2]
     sizes = {"b": batch, "n": heads, "k": key_heads}
     shapes = [x.shape for x in (*args, *jax.eval_shape(kernel, *args))]
@@ -36,29 +37,55 @@ def partitioned(
     ]
 
     def partition(mesh: Any, operands: Any, _: Any) -> tuple:
-        def if_even(axes: Any, size: int) -> Any:
+        def count(axes: Any) -> int:
             names = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
-            return None if size % math.prod(mesh.shape[name] for name in names) else axes
+            return math.prod(mesh.shape[name] for name in names)
 
-        spec = (*operands[0].sharding.spec, None, None, None)
+        by_batch, _, by_head = (*operands[0].sharding.spec, None, None, None)[:3]
+        parts = count(by_head)
+        # With fewer key heads than shards, each shard is given them all and picks its own.
+        picks = parts > key_heads and parts % key_heads == 0 and heads % parts == 0
+        by_key = None if key_heads % parts else by_head
         over = {
-            "b": if_even(spec[0], batch),
-            "n": if_even(spec[2], key_heads),
-            "k": if_even(spec[2], key_heads),
+            "b": None if batch % count(by_batch) else by_batch,
+            "n": by_head if picks else by_key,
+            "k": by_key,
         }
         shardings = [NamedSharding(mesh, PartitionSpec(*map(over.get, role))) for role in every]
 
-        def on_shards(*shards: jax.Array) -> list[jax.Array]:
-            found = zip(kernel(*shards), every[len(args) :], strict=True)
-            return [lax.psum(x, over["b"]) if over["b"] and "b" not in role else x for x, role in found]
+        # Under an explicit mesh, JAX would annotate these with shardings, which XLA cannot take so late.
+        @_without_mesh
+        def on_shards(q: jax.Array, k: jax.Array, v: jax.Array, *others: jax.Array) -> list[jax.Array]:
+            own = lax.axis_index(by_head) // (parts // key_heads) if picks else 0
+            k, v = (lax.dynamic_slice_in_dim(x, own, 1, 2) if picks else x for x in (k, v))
+            found = list(kernel(q, k, v, *others))
+            for i, role in enumerate(every[len(args) :]):
+                x, shared = (
+                    found[i],
+                    [over.get(letter) for letter in "bn" if letter in results[i] and letter not in role],
+                )
+                if picks and "k" in role:
+                    x, shared = jnp.where((jnp.arange(key_heads) == own)[:, None], x, 0), [by_head]
+                for axes in [axes for axes in shared if axes]:  # The gradient of what shards share is a sum.
+                    x = lax.psum(x.astype(jnp.float32), axes).astype(x.dtype)
+                found[i] = x
+            return found
 
         return mesh, on_shards, shardings[len(args) :], tuple(shardings[: len(args)])
 
-    count = itertools.count()
+    numbers = itertools.count()
     factors = {"b": "b", "n": "n", "k": "n" if heads == key_heads else "k"}
-    named = [" ".join(factors.get(letter) or f"x{next(count)}" for letter in role) for role in every]
+    named = [" ".join(factors.get(letter) or f"x{next(numbers)}" for letter in role) for role in every]
     run = custom_partitioning(lambda *shards: list(kernel(*shards)))
     run.def_partition(
         partition, sharding_rule=f"{', '.join(named[: len(args)])} -> {', '.join(named[len(args) :])}"
     )
     return run(*args)
+
+
+def _without_mesh(fn: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: jax.Array) -> Any:
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            return fn(*args)
+
+    return run

@@ -85,6 +85,23 @@ class Spec:
     output_dtype: Any
     precision: Any = None
     gradient_dtype: Any = None  # Of q, k and v, if not their own.
+    sink: Step | None = None  # Its operand is one more score in each row, of a key whose value is zero.
+    cleans: bool = False  # Whether weights that would be NaN are zero.
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return (*self.scores, *self.weights, *([self.sink] if self.sink else []))
+
+    def with_parts(self, change: Callable[[Formula], Formula]) -> Spec:
+        scores, weights = (
+            tuple(s.with_parts(change) for s in steps) for steps in (self.scores, self.weights)
+        )
+        sink = self.sink and self.sink.with_parts(change)
+        return dataclasses.replace(self, scores=scores, weights=weights, sink=sink)
+
+    def labels(self, part: Formula) -> set[int]:
+        """Those that a leaf of a formula varies along."""
+        return set(sum(self.inputs[part.leaf], ()) if part.op == "input" else part.leaf)
 
     @property
     def wide(self) -> Any:
@@ -153,10 +170,7 @@ class Spec:
         """Each array that the steps read, broadcastable to the scores in standard layout."""
         matrix = tuple((label,) for label in (*self.batch, self.row, self.column))
         parts = {}
-        for part in (
-            *self.positions,
-            *(part for step in self.scores + self.weights for part in step.parts()),
-        ):
+        for part in (*self.positions, *(part for step in self.steps for part in step.parts())):
             if part.op == "input":
                 parts[part] = self.standard(args, part.leaf)
             else:
@@ -247,5 +261,11 @@ def plain(spec: Spec, *args: jax.Array) -> jax.Array:
     """Attention with the whole matrix in memory and nothing rounded to half."""
     q, k, v = (spec.standard(args, i).astype(spec.wide) for i in range(3))
     parts = spec.parts(args)
-    weights = jax.nn.softmax(spec.apply(spec.scores, spec.product("td,sd->ts", q, k), parts))
+    scores = spec.apply(spec.scores, spec.product("td,sd->ts", q, k), parts)
+    if spec.sink:
+        sink = jnp.zeros_like(scores[..., :1]) + spec.operand(spec.sink, parts).astype(spec.wide)
+        weights = jax.nn.softmax(jnp.concatenate([scores, sink], -1))[..., :-1]
+    else:
+        weights = jax.nn.softmax(scores)
+    weights = jnp.nan_to_num(weights) if spec.cleans else weights
     return spec.result(spec.product("ts,se->te", spec.apply(spec.weights, weights, parts), v))

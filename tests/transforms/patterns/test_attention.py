@@ -84,6 +84,44 @@ def one_bias(q, k, v):
     return attend(q, k, v, lambda s: s + bias)
 
 
+def sink_appended(q, k, v, sinks):
+    def softmax(s):
+        both = jnp.concatenate([s, jnp.broadcast_to(sinks.reshape(1, H, 1, 1), (B, H, T, 1))], -1)
+        return jax.nn.softmax(both - both.max(-1, keepdims=True))[..., :-1]
+
+    return attend(q, k, v, lambda s: jnp.where(causal() & real_tokens(q)[:, None, None], s, LOWEST), softmax)
+
+
+def sink_in_the_sum(q, k, v, sinks):
+    def softmax(s):
+        top = lax.stop_gradient(jnp.maximum(s.max(-1, keepdims=True), sinks[:, None, None]))
+        e = jnp.exp(s - top)
+        return e / (e.sum(-1, keepdims=True) + jnp.exp(sinks[:, None, None] - top))
+
+    return attend(q, k, v, softmax=softmax)
+
+
+def off_by_one(s):
+    top = s.max(-1, keepdims=True, initial=0)
+    return (e := jnp.exp(s - top)) / (jnp.exp(-top) + e.sum(-1, keepdims=True))
+
+
+def with_epsilon(epsilon, combine=jnp.add):
+    def softmax(s):
+        e = jnp.exp(s - s.max(-1, keepdims=True))
+        return e / combine(e.sum(-1, keepdims=True), epsilon)
+
+    return using(softmax=softmax)
+
+
+def masked_then(fill, weights):
+    def fn(q, k, v):
+        mask = causal() & real_tokens(q)[:, None, None]
+        return attend(q, k, v, lambda s: jnp.where(mask, s, fill), weights=lambda p: weights(mask, p))
+
+    return fn
+
+
 def distance():
     return jnp.arange(T)[:, None] - jnp.arange(T)
 
@@ -160,6 +198,33 @@ SPELLINGS = {
         CAUSAL,
         0,
     ),
+    "sink appended": (sink_appended, [*SELF, (H,)], CAUSAL, 0),
+    "sink first": (
+        using(softmax=lambda s: jax.nn.softmax(jnp.concatenate([jnp.ones((B, H, T, 1)), s], -1))[..., 1:]),
+        CROSS,
+        FULL,
+        0,
+    ),
+    "sink in the sum": (sink_in_the_sum, [*CROSS, (H,)], FULL, 0),
+    "off by one": (using(softmax=off_by_one), CROSS, FULL, 0),
+    "one more, unshifted": (
+        using(softmax=lambda s: (e := jnp.exp(s)) / (e.sum(-1)[..., None] + 3)),
+        CROSS,
+        FULL,
+        0,
+    ),
+    "epsilon": (with_epsilon(1e-6), CROSS, FULL, 0),
+    "floor": (with_epsilon(1e-3, jnp.maximum), CROSS, FULL, 0),
+    "nan_to_num": (masked_then(-jnp.inf, lambda _, p: jnp.nan_to_num(p)), SELF, CAUSAL, 0),
+    "masked again": (masked_then(-1e4, lambda mask, p: jnp.where(mask, p, 0)), SELF, CAUSAL, 0),
+    "set by indices": (using(scores=lambda s: s.at[..., *jnp.triu_indices(T, 1)].set(-1e9)), SELF, CAUSAL, 0),
+    "set by slice": (using(scores=lambda s: s.at[1, :, :, 5:].set(-jnp.inf)), CROSS, FULL, 0),
+    "set, then added": (
+        using(scores=lambda s: s + jnp.zeros((T, T)).at[np.triu_indices(T, 1)].set(-1e9)),
+        SELF,
+        CAUSAL,
+        0,
+    ),
     "sliding": (
         using(scores=lambda s: jnp.where((distance() >= 0) & (distance() < 3), s, -1e9)),
         SELF,
@@ -232,7 +297,7 @@ SPELLINGS = {
 
 def spec_of(swapped):
     (node,) = (node for node, _ in swapped.graph.walk() if node.name == "attention")
-    return node.primitive.fn.args[0](None).plain.args[0], node
+    return node.primitive.fn.args[1].args[2](None).plain.args[0], node
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -312,6 +377,8 @@ def test_highest_precision_is_honoured():
     ("fn", "options", "reason"),
     [
         (attend, {"fuse": "auto", "level": Level.O2}, "11 x 11 attention is too small"),
+        (with_epsilon(0.1), {}, "looks like attention, but its softmax"),
+        (using(scores=jnp.sin), {}, "looks like attention, but has sin at"),
         (attend, {"keep_f32": ("bthd,bshd->bhts",)}, "keep_f32 matches only part"),
         (
             lambda q, k, v: jax.nn.softmax(jnp.matmul(q, k.mT, precision="highest")) @ v,
@@ -330,7 +397,17 @@ NEAR_MISSES = {
     "softmax over queries": using(softmax=lambda s: jax.nn.softmax(s, -2)),
     "softmax over heads": using(softmax=lambda s: jax.nn.softmax(s, 1)),
     "softmax over two axes": using(softmax=lambda s: jax.nn.softmax(s, (-2, -1))),
-    "an epsilon": using(softmax=lambda s: jnp.exp(s) / (jnp.exp(s).sum(-1, keepdims=True) + 1)),
+    "a large epsilon": with_epsilon(0.1),
+    "a sink with another shift": using(
+        softmax=lambda s: (
+            (e := jnp.exp(s - s.max(-1, keepdims=True)))
+            / (e.sum(-1, keepdims=True) + jnp.exp(-s.min(-1, keepdims=True)))
+        )
+    ),
+    "the sink kept, a key cut": using(
+        softmax=lambda s: jax.nn.softmax(jnp.concatenate([s, jnp.ones((B, H, T, 1))], -1))[..., 1:]
+    ),
+    "NaN to one": using(weights=lambda p: jnp.nan_to_num(p, nan=1)),
     "another sum": using(softmax=lambda s: jnp.exp(s) / jnp.exp(2 * s).sum(-1, keepdims=True)),
     "a sum broadcast the wrong way": using(softmax=lambda s: jnp.exp(s) / jnp.exp(s).sum(-1)[..., None, :]),
     "a frozen sum": using(
@@ -353,3 +430,24 @@ def test_a_near_miss_is_left_alone(name):
         swapped = Swapped(fn)
         jax.eval_shape(swapped, *normal(*SELF))
         assert not swapped.count("attention")
+
+
+def test_a_normalised_layer_is_not_taken_for_attention():
+    def fn(x, w):
+        h = jax.nn.softplus(x @ w) + jnp.exp(x @ w) / 2
+        return h @ w
+
+    swapped = Swapped(fn)
+    jax.eval_shape(swapped, *normal((T, D), (D, D)))
+    assert not swapped.decisions
+
+
+@pytest.mark.parametrize("argnums", [0, (0, 1, 2)])
+def test_gradients_for_each_of_many_queries(argnums):
+    step = jax.vmap(
+        jax.grad(lambda *args: jnp.sin(SPELLINGS["repeat"][0](*args)).sum(), argnums), (0, None, None)
+    )
+    args, swapped = normal((3, *GROUPED[0]), *GROUPED[1:]), Swapped(step)
+    assert_close(quickly(swapped)(*args), quickly(step)(*args))
+    # The region's own VJP sums the gradient of a shared key over the queries.
+    assert [d.choice for d in swapped.decisions] == ["as written" if argnums else "fused"]

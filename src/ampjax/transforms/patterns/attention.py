@@ -13,13 +13,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from ampjax.core.graph import Node, Value
-from ampjax.ops import attention_cudnn
-from ampjax.ops.attention import fused_attention
+from ampjax.ops.attention_call import Call
+from ampjax.ops.attention_dispatch import fused_attention
 from ampjax.ops.attention_formula import Formula
 from ampjax.ops.attention_spec import MASKED, Band, Spec, Step
 from ampjax.ops.fused import FusedOp
 from ampjax.policy import Level, Policy
 from ampjax.transforms.patterns import axes, constants, masks
+from ampjax.transforms.patterns.attention_misses import why_unmatched
 from ampjax.transforms.patterns.axes import Label, Layout, NoMatch
 from ampjax.transforms.patterns.match import Declined, Match, Pattern
 from ampjax.transforms.patterns.program import Program
@@ -46,6 +47,7 @@ class _Found:
     scores: list[tuple[Node, int, Layout]]  # A node, which operand is the scores, and its result's layout.
     weights: list[tuple[Node, int, Layout]]
     softmax: Softmax
+    cleans: bool
 
 
 class _Search:
@@ -56,6 +58,7 @@ class _Search:
         self._visits = 0
         self._total: Placed | None = None
         self._frozen: set[Node] = set()
+        self._cleans = False
 
     def attention(self, last: Node, side: int) -> _Found:
         """`last` is the second product, or the division that normalises its result."""
@@ -87,6 +90,7 @@ class _Search:
             before,
             after,
             softmax,
+            self._cleans,
         )
 
     def _last_view(self, value: Value) -> tuple[Value, Any]:
@@ -109,16 +113,38 @@ class _Search:
                 return softmax.normalised((value, layout), self._total), []
             return softmax.logits(value, layout), []
         for node, index in self._carriers(value, ("mul", "div")):
+            if index == 1 and (replaced := self._replaced(node)) is not None:
+                self._cleans |= math.isnan(replaced)  # No weight is infinite, unless it was scaled.
+                logits, steps = self._softmax(softmax, node.inputs[1], layout)
+                if steps:
+                    raise NoMatch
+                return logits, steps
             if node.name != "select_n" or constants.number(self._program, node.inputs[3 - index]) == 0:
                 with contextlib.suppress(NoMatch):
                     logits, steps = self._softmax(softmax, node.inputs[index], layout)
                     return logits, [*steps, (node, index, layout)]
         raise NoMatch
 
+    def _replaced(self, node: Node) -> float | None:
+        """What a step of `nan_to_num` replaces: NaN (by zero), or an infinity."""
+        program, test = self._program, node.inputs[0].node
+        if node.name != "select_n" or not test or test.name not in ("eq", "ne"):
+            return None
+        x, other = (program.views[v] for v in test.inputs)
+        if x != program.views[node.inputs[1]]:
+            return None
+        if test.name == "ne":
+            return math.nan if other == x and constants.number(program, node.inputs[2]) == 0 else None
+        number = constants.number(program, test.inputs[1])
+        return number if number in (math.inf, -math.inf) else None
+
     def _scores(self, softmax: Softmax, value: Value, layout: Layout) -> tuple[Placed, list]:
         value, layout = self._visit(softmax, value, layout)
         if value.op == "dot_general":
             return (value, layout), []
+        if value.node and (assigned := masks.assignment(self._program, value.node)):
+            product, steps = self._scores(softmax, assigned[0], layout)
+            return product, [*steps, (value.node, 0, layout)]
         for node, index in self._carriers(value, ("mul", "div", "add", "sub", "tanh", "neg", "max", "min")):
             with contextlib.suppress(NoMatch):
                 product, steps = self._scores(softmax, node.inputs[index], layout)
@@ -189,7 +215,9 @@ def _steps(program: Program, chain: Sequence[tuple[Node, int, Layout]]) -> list[
     reader, steps = masks.Reader(program), []
     for node, index, layout in chain:
         others = [(x, axes.of_operand(x, layout)) for i, x in enumerate(node.inputs) if i != index]
-        if node.name == "select_n":
+        if assigned := masks.assignment(program, node):
+            steps.append(Step("mask", reader.untouched(node, layout), assigned[1]))
+        elif node.name == "select_n":
             fill = float(constants.number(program, others[1][0]) or 0)
             steps += [Step("mask", keep, fill) for keep in reader.conditions(*others[0], keep=index == 2)]
         else:
@@ -212,6 +240,7 @@ def _describe(program: Program, found: _Found) -> tuple[Spec, list[Value]]:
     )
     placed = [_source(program, x, needs[i], scales if i < 2 else None) for i, x in enumerate(found.operands)]
     drafts = [*scales, *_steps(program, found.scores)], _steps(program, found.weights)
+    sink = _sink(program, found.softmax.sink)
     matrix, over, depth = axes.labels_of(found.matrix), axes.atoms(keys), axes.atoms(found.depth)
     in_q, in_k, in_v = (set(axes.labels_of(layout)) for _, layout in placed)
     if len(over) != 1 or not depth or over[0] in in_q or in_k - in_q - in_v:
@@ -233,6 +262,7 @@ def _describe(program: Program, found: _Found) -> tuple[Spec, list[Value]]:
         return dataclasses.replace(part, leaf=placed.index(part.leaf, 3))
 
     scores, weights = (tuple(step.with_parts(final) for step in steps) for steps in drafts)
+    sink = sink and sink.with_parts(final)
     spec = Spec(
         sizes=tuple(label.size for label in order),
         inputs=tuple(numbered(layout) for _, layout in placed),
@@ -247,32 +277,35 @@ def _describe(program: Program, found: _Found) -> tuple[Spec, list[Value]]:
         dtype=jnp.result_type(*(value.dtype for value, _ in placed[:3])),
         output_dtype=found.output[0].dtype,
         precision=_precision(found.products),
+        sink=sink,
+        cleans=found.cleans,
     )
+    spec = masks.without_second_mask(spec)
     inputs = [value for value, _ in placed]
     scores = tuple(masks.as_band(program, step, spec, inputs) for step in scores)
     scores = tuple(step for step in scores if step.op != "promise" or isinstance(step.operand, Band))
     if not found.softmax.shifted:  # exp has flushed these to zero, so a row of them is 0 / 0.
         scores = tuple(dataclasses.replace(s, fill=-math.inf) if s.fill <= MASKED else s for s in scores)
-    return _without_unread(dataclasses.replace(spec, scores=scores), inputs)
+    spec = dataclasses.replace(spec, scores=scores)
+    return _without_unread(spec if spec.may_mask_a_row else dataclasses.replace(spec, sink=sink), inputs)
+
+
+def _sink(program: Program, sink: Placed | float | None) -> Step | None:
+    if isinstance(sink, float):
+        return Step("sink", Formula("number", jnp.dtype("float32"), leaf=sink))
+    return sink and Step("sink", masks.Reader(program).formula(*sink))
 
 
 def _without_unread(spec: Spec, inputs: list[Value]) -> tuple[Spec, list[Value]]:
     """Drops the constants that turned out to be bands."""
-    read = {
-        part.leaf for step in (*spec.scores, *spec.weights) for part in step.parts() if part.op == "input"
-    }
+    read = {part.leaf for step in spec.steps for part in step.parts() if part.op == "input"}
     kept = [0, 1, 2, *sorted(read)]
 
     def renumbered(leaf: Formula) -> Formula:
         return dataclasses.replace(leaf, leaf=kept.index(leaf.leaf)) if leaf.op == "input" else leaf
 
-    scores, weights = (
-        tuple(step.with_parts(renumbered) for step in steps) for steps in (spec.scores, spec.weights)
-    )
-    layouts = tuple(spec.inputs[i] for i in kept)
-    return dataclasses.replace(spec, inputs=layouts, scores=scores, weights=weights), [
-        inputs[i] for i in kept
-    ]
+    spec = dataclasses.replace(spec.with_parts(renumbered), inputs=tuple(spec.inputs[i] for i in kept))
+    return spec, [inputs[i] for i in kept]
 
 
 def _precision(products: Sequence[Node]) -> Any:
@@ -309,12 +342,15 @@ def _match(program: Program, node: Node, policy: Policy) -> Match | None:
             spec, inputs = _describe(program, found)
             break
     else:
+        if reason := why_unmatched(program, node):
+            raise Declined(reason)
         return None
     depth, features = spec.shape((spec.depth, spec.features))
     width = min(depth, features, spec.lengths[1])
     lowerable = spec.precision is None and spec.dtype == jnp.float32
     lowered = lowerable and policy.level != Level.O0 and width >= _NARROWEST
-    obstacle = attention_cudnn.why_not(spec.lowered(policy.dtype) if lowered else spec)
+    with node.origin.context.manager:
+        obstacle = Call(spec.lowered(policy.dtype) if lowered else spec).why_not()
     small = math.prod(spec.lengths) < (_LARGE if spec.visible[0] == Band() else _LARGE_BANDED)
     if policy.fuse == "auto" and small and (obstacle or spec.lengths[0] == 1):
         raise Declined(

@@ -1,11 +1,12 @@
-"""The values of scales and masks that follow from constants alone. NumPy does it, so nothing compiles."""
+"""The values of scales and masks that follow from constants alone. NumPy does it, so little compiles."""
 
 from __future__ import annotations
 
 import jax
 import numpy as np
 
-from ampjax.core.graph import Node, Value
+from ampjax.core import walker
+from ampjax.core.graph import Graph, Node, Value
 from ampjax.ops.attention_formula import OPERATIONS, compute
 from ampjax.transforms.patterns.program import Program
 from ampjax.transforms.patterns.terms import source_axes
@@ -14,6 +15,7 @@ SAME_VALUE = frozenset({"name", "copy", "pvary", "stop_gradient", "sharding_cons
 _FOLDED = OPERATIONS | SAME_VALUE | {"iota", "slice", "reshape", "integer_pow"}
 _DEEPEST = 32
 _LARGEST = 2**26
+_MOST_NODES = 200
 
 
 def constant(program: Program, value: Value, depth: int = 0) -> np.ndarray | None:
@@ -22,6 +24,8 @@ def constant(program: Program, value: Value, depth: int = 0) -> np.ndarray | Non
         numeric = not isinstance(value.const, jax.core.Tracer) and isinstance(value.dtype, np.dtype)
         return np.asarray(value.const, value.dtype) if numeric else None
     node, key = value.node, (constant, program.views[value], value.shape)
+    if value.op == "scatter":
+        return computed(program, value)
     if not node or depth > _DEEPEST or (node.name not in _FOLDED and source_axes(node) is None):
         return None
     if key not in program.cache:
@@ -33,6 +37,37 @@ def constant(program: Program, value: Value, depth: int = 0) -> np.ndarray | Non
         with np.errstate(all="ignore"):
             program.cache[key] = _fold(node, args) if len(args) == len(node.inputs) else None
     return program.cache[key]
+
+
+def computed(program: Program, value: Value) -> np.ndarray | None:
+    """A value's contents, if it follows from constants by any primitives. JAX does this one, slowly."""
+    key = computed, program.views[value], value.shape
+    if key not in program.cache:
+        program.cache[key] = None
+        if (nodes := _constant_nodes(program, value)) is not None:
+            graph = Graph([], sorted(nodes, key=program.order.__getitem__), [value])
+            with jax.core.eval_context():
+                program.cache[key] = np.asarray(jax.jit(lambda: walker.evaluate(graph, [])[0])())
+    return program.cache[key]
+
+
+def _constant_nodes(program: Program, result: Value) -> set[Node] | None:
+    nodes: set[Node] = set()
+    pending = [result]
+    for value in pending:
+        node = value.node
+        if isinstance(value.const, jax.core.Tracer) or value.size > _LARGEST:
+            return None
+        if value.const is None and node not in nodes:
+            if not node or node not in program.real or node.effectful or len(nodes) > _MOST_NODES:
+                return None
+            if not node.origin.context.cur_abstract_mesh.empty or node.name == "rng_uniform":
+                return None
+            if any(map(jax.export.is_symbolic_dim, value.shape)):
+                return None
+            nodes.add(node)
+            pending += node.inputs
+    return nodes
 
 
 def number(program: Program, value: Value) -> float | None:

@@ -7,14 +7,15 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ampjax.core.graph import Value
+from ampjax.core.graph import Node, Value
 from ampjax.ops.attention_formula import OPERATIONS, Formula
 from ampjax.ops.attention_spec import MASKED, Band, Spec, Step
 from ampjax.transforms.patterns import axes, constants
-from ampjax.transforms.patterns.axes import Layout
+from ampjax.transforms.patterns.axes import Layout, NoMatch
 from ampjax.transforms.patterns.program import Program
 from ampjax.transforms.patterns.proof import is_float
 from ampjax.transforms.patterns.terms import source_axes
@@ -53,6 +54,28 @@ class Reader:
             return []
         conditions = self.conditions(condition, axes.of_operand(condition, layout), keep=numbers[1] == 0)
         return [Step("promise", keep, fill) for keep in conditions]
+
+    def untouched(self, scatter: Node, layout: Layout) -> Formula:
+        """Where `x.at[constant indices].set(...)` leaves `x` as it was."""
+        program, (x, indices, updates) = self.program, scatter.inputs
+        numbers, mode = scatter.params["dimension_numbers"], scatter.params["mode"]
+        key = Reader.untouched, program.views[indices], x.shape, updates.shape, numbers, mode
+        if key not in program.cache:
+            if (known := constants.computed(program, indices)) is None:
+                raise NoMatch
+            shape, written = list(x.shape), list(updates.shape)
+            indexed = (*numbers.inserted_window_dims, *numbers.operand_batching_dims)
+            windows = [axis for axis in range(len(shape)) if axis not in indexed]
+            for axis, own in zip(windows, numbers.update_window_dims, strict=True):
+                if shape[axis] == written[own] and axis not in numbers.scatter_dims_to_operand_dims:
+                    shape[axis] = written[own] = 1
+            with jax.core.eval_context(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+                keep = jax.lax.scatter(
+                    np.ones(shape, bool), known, np.zeros(written, bool), numbers, mode=mode
+                )
+            mask = program.cache[key] = Value(jax.core.ShapedArray(shape, _BOOL), const=np.asarray(keep))
+            program.views[mask] = program.terms.constant(mask)
+        return self.formula(program.cache[key], axes.of_operand(program.cache[key], layout))
 
     def _is_indicator(self, value: Value) -> bool:
         while (node := value.node) and source_axes(node) is not None:
@@ -125,6 +148,53 @@ class Reader:
         along = self.program.views[value].axes
         count = math.prod(n for n, axis in zip(value.shape, along, strict=True) if axis is not None)
         return count * value.dtype.itemsize
+
+
+def assignment(program: Program, node: Node) -> tuple[Value, float] | None:
+    """`x` and the number, if a node is `x.at[indices].set(number)`."""
+    if node.name not in ("scatter", "scatter-add"):
+        return None
+    x, indices, updates = node.inputs
+    if node.name == "scatter-add":
+        # JAX's derivative scatters a mark for each update, clears x there, and adds the updates that won.
+        cleared, won = _selection(x), _selection(updates)
+        if not cleared or not won or node.origin.source != cleared.origin.source:
+            return None
+        (marks, _), (own_marks, found) = (_operands(select.inputs[0], "eq") for select in (cleared, won))
+        if (
+            _operands(marks, "scatter")[1:] != [indices, own_marks]
+            or _operands(found, "gather")[0] is not marks
+        ):
+            return None
+        x, updates = cleared.inputs[2], won.inputs[2]
+    number = constants.number(program, updates)
+    return None if number is None else (x, float(number))
+
+
+def _selection(value: Value) -> Node | None:
+    return value.node if value.op == "select_n" and value.node and value.node.origin.differentiated else None
+
+
+def _operands(value: Value, op: str) -> list[Value]:
+    if not value.node or value.op != op:
+        raise NoMatch
+    return value.node.inputs
+
+
+def without_second_mask(spec: Spec) -> Spec:
+    """Masking the weights as the scores were masked only zeroes the empty rows, and so does a low sink."""
+    first = [step for step in spec.scores if step.op == "mask"]
+    second = [
+        step for step in spec.weights if step.op == "mask" and step.operand in [s.operand for s in first]
+    ]
+    fills = {step.fill for step in first}
+    if spec.sink or len(fills) != 1 or max(fills) > MASKED or len({s.operand for s in second}) < len(first):
+        return spec
+    if spec.scores[-len(first) :] != tuple(first) or any(step.op in ("add", "sub") for step in spec.scores):
+        return spec
+    low = Formula("number", np.dtype("float32"), leaf=max(*fills, float(np.finfo("float32").min)) / 2)
+    weights = tuple(step for step in spec.weights if step not in second)
+    return dataclasses.replace(spec, weights=weights, sink=Step("sink", low))
 
 
 def as_band(program: Program, step: Step, spec: Spec, inputs: list[Value]) -> Step:

@@ -14,6 +14,9 @@ from ampjax.transforms.patterns.proof import is_float
 
 Placed = tuple[Value, Layout]
 
+# Once the maximum has been subtracted, the sum is 1 or more, and adding this to it is a rounding error.
+_NEGLIGIBLE = 1e-6
+
 
 @dataclasses.dataclass
 class Softmax:
@@ -23,6 +26,7 @@ class Softmax:
     over: tuple[Label, ...]
     trusted: set[Node] = dataclasses.field(default_factory=set)
     shifted: bool = False  # Whether the maximum is subtracted. If not, a fully masked row is NaN.
+    sink: Placed | float | None = None  # One more logit in each row, whose weight goes nowhere.
 
     def peel(self, value: Value, layout: Layout, frozen: bool = False) -> Placed:
         """Looks past what changes no more than layout or rounding, and past `stop_gradient` if `frozen`."""
@@ -45,6 +49,8 @@ class Softmax:
 
     def logits(self, value: Value, layout: Layout) -> Placed:
         """`x`, where the value is `e / sum(e)`, `e * (1 / sum(e))` or `exp(log_softmax(x))`."""
+        if value.node and value.op == "slice":
+            return self._beside_a_sink(value.node, layout)
         if value.op == "exp":
             shifted, normaliser = self._operands(*self._operands(value, layout, "exp")[0], "sub")
             return self._log_normalised(shifted, normaliser)
@@ -59,6 +65,8 @@ class Softmax:
 
     def normalised(self, numerator: Placed, denominator: Placed) -> Placed:
         """`x`, where the two are `exp(x - max(x))` and its sum."""
+        if denominator[0].op in ("add", "max"):
+            return self._with_more_in_the_sum(numerator, denominator)
         summed = self._reduced(*denominator, "reduce_sum")
         masked = summed[0].node
         if masked and masked.name == "select_n" and self._is(masked.inputs[1], 0):  # softmax(where=...)
@@ -71,6 +79,51 @@ class Softmax:
             return logits, layout
         self._require(self._same(summed, numerator))
         return self._unshifted(*self._operands(*numerator, "exp")[0])
+
+    def _beside_a_sink(self, cut: Node, layout: Layout) -> Placed:
+        """`x`, where the slice is `softmax(concatenate([x, sink]))[:-1]`, or has the sink first."""
+        (whole,), over = cut.inputs, self.over
+        cuts = [axis for axis, (n, m) in enumerate(zip(whole.shape, cut.output.shape, strict=True)) if n != m]
+        self._require(len(cuts) == 1 and set(cut.params["strides"] or [1]) == {1})
+        (axis,) = cuts
+        longer = (Label(whole.shape[axis]),)
+        self._require(axes.atoms(layout[axis]) == axes.atoms(over))
+        inner = Softmax(self.program, longer, self.trusted)
+        both, at = inner.logits(*inner.peel(whole, (*layout[:axis], longer, *layout[axis + 1 :])))
+        if not both.node or both.op != "concatenate" or len(both.node.inputs) != 2 or inner.sink is not None:
+            raise NoMatch
+        start, along = cut.params["start_indices"][axis], both.node.params["dimension"]
+        x, sink = both.node.inputs[:: -1 if start else 1]
+        self._require(axes.atoms(at[along]) == longer and sink.shape[along] == 1)
+        self._require(x.shape[along] == cut.output.shape[axis])
+        self.shifted, self.sink = inner.shifted, (sink, axes.of_operand(sink, at))
+        return self.peel(x, (*at[:along], over, *at[along + 1 :]))
+
+    def _with_more_in_the_sum(self, numerator: Placed, denominator: Placed) -> Placed:
+        """The sum has an epsilon, a floor, or `exp(sink - max)`."""
+        op = "add" if denominator[0].op == "add" else "max"
+        total, more = sorted(self._operands(*denominator, op), key=lambda x: x[0].op != "reduce_sum")
+        self._require(self._same(self._reduced(*total, "reduce_sum"), numerator))
+        (exponent,) = self._operands(*numerator, "exp")
+        if (number := constants.number(self.program, more[0])) is not None:
+            logits = self._unshifted(*exponent)
+            if logits[0] is exponent[0]:
+                self._require(op == "add" and 0 < number < math.inf)
+                self.sink = math.log(number)
+            else:
+                self._require(0 <= number <= (_NEGLIGIBLE if op == "add" else 0.5))
+            return logits
+        self._require(op == "add")
+        (other,), (logits, shift) = self._operands(*more, "exp"), self._operands(*exponent, "sub")
+        *given, own_shift = self._operands(*other, "neg" if other[0].op == "neg" else "sub")
+        number = constants.number(self.program, given[0][0]) if given else 0.0
+        sink = given[0] if number is None else float(number)
+        self._require(self._same(shift, own_shift) and self._is_maximum(shift, logits, sink))
+        self._require(
+            number is not None or set(axes.labels_of(given[0][1])).isdisjoint(axes.atoms(self.over))
+        )
+        self.sink = sink
+        return logits
 
     def _log_normalised(self, shifted: Placed, normaliser: Placed) -> Placed:
         if normaliser[0].op == "add":  # logsumexp: log(sum(exp(x - m))) + m
@@ -104,15 +157,16 @@ class Softmax:
         self.trusted = trusted
         return value, layout
 
-    def _is_maximum(self, shift: Placed, logits: Placed) -> bool:
+    def _is_maximum(self, shift: Placed, logits: Placed, sink: Placed | float = -math.inf) -> bool:
         """A softmax does not depend on its shift, so a `stop_gradient` there changes nothing."""
         top = self.peel(*shift, frozen=True)
         if top[0].op == "select_n":  # logsumexp shifts by zero where the maximum is not finite.
             finite, zero, top = self._operands(*top, "select_n")
             self._require(self._is(zero[0], 0) and self._same(self._operands(*finite, "is_finite")[0], top))
-        if top[0].op == "max":  # jnp.max(initial=-inf)
+        if top[0].op == "max":  # jnp.max(initial=-inf), or the sink counts too.
             floor, top = sorted(self._operands(*top, "max"), key=lambda x: x[0].op == "reduce_max")
-            self._require(self._is(floor[0], -math.inf))
+            is_sink = self._is(floor[0], sink) if isinstance(sink, float) else floor[0] is sink[0]
+            self._require(is_sink or self._is(floor[0], -math.inf))
         if top[0].op != "reduce_max":
             return False
         reduced = self._reduced(*top, "reduce_max")
