@@ -23,6 +23,7 @@ from ampjax.core.graph import Node
 from ampjax.core.primitives import PRODUCTS
 from ampjax.core.tracing import trace
 from ampjax.core.walker import bind, evaluate
+from ampjax.ops import convolution_sum
 from ampjax.ops.cpu_dot import bind_fenced, contraction_last, is_pointwise, pointwise_convolution
 from ampjax.ops.float8_dot import FLOAT8_BACKWARD, float8_dot, quantised
 from ampjax.ops.scaling import lacks_range, scaled
@@ -230,6 +231,10 @@ def _run_on_gpu(*args: Any, product: Product, jaxpr: Any) -> Any:
 
     XLA would otherwise concatenate the cotangents of Q, K and V again for it, or so as to merge three.
     """
+    if product.primitive is lax.conv_general_dilated_p and product.result_dtype == jnp.bfloat16:
+        lhs, rhs = (x.astype(product.dtype) for x in args)
+        if convolution_sum.summed_axes(lhs, rhs, dict(product.params)):
+            return convolution_sum.convolve(lhs, rhs, dict(product.params)).astype(product.dtype)
     if product.primitive is lax.dot_general_p and not any(x.scaled_to for x in product.operands):
         (summed, _), _ = dict(product.params)["dimension_numbers"]
         terms = math.prod(args[0].shape[axis] for axis in summed)
