@@ -11,7 +11,8 @@ from ampjax.kernels import launch, tiling
 
 def tiling_of(fn, *shapes):
     graph, _ = tracing.trace(fn, *(jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes))
-    _, (group,) = launch.prepare(graph)
+    flat, (group,) = launch.prepare(graph)
+    group.outputs = flat.outputs
     return tiling.choose(group)
 
 
@@ -33,6 +34,7 @@ def test_common_shapes_get_wide_accesses_and_little_extra_traffic(shape):
         return y, y.sum(tuple(range(x.ndim - 1)))
 
     found, size = tiling_of(fn, shape, shape[-1:]), math.prod(shape)
-    assert found.vector == 4 and found.blocks[-1] * found.tile <= 1.03 * found.width
+    assert found.vector == 4 and found.unroll * found.tile >= 1024
+    assert found.blocks[-1] * found.tile <= 1.03 * found.width
     assert math.prod(found.partials) <= size / 8
     assert math.prod(found.shape((len(shape) - 1,))) <= size / 100

@@ -362,4 +362,4 @@ def test_random_programs(seed):
     want = jax.jit(with_gradients(fn))(*args)
     for fused in with_gradients(grouped(fn)), grouped(with_gradients(fn)):
         assert_close(jax.jit(fused)(*args), want, 1e-4)
-    assert count_kernels(grouped(with_gradients(fn)), *args)
+    assert count_kernels(fused, *args) >= len(calls(fused, *args))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ampjax.core.graph import Graph, Node, Value
 from ampjax.kernels.group import MAX_LOADS, MAX_MEMBERS, Axes, Group, Member, largest, loop_axes, place
-from ampjax.kernels.vocabulary import is_known, is_plain, is_view, squeezed
+from ampjax.kernels.vocabulary import is_broadcast, is_known, is_plain, is_view, squeezed
 
 
 def find(graph: Graph, wanted: Callable[[Node], bool] = lambda node: True) -> list[Group]:
@@ -50,7 +50,7 @@ def _satellites(nodes: Sequence[Node]) -> set[Node]:
     for source, user in edges:
         if size[source] > size[user] or (size[source] == size[user] and source in after):
             after.add(user)
-    return before | after | {node for node in nodes if size[node] == 1}
+    return before | after | {node for node in nodes if size[node] == 1 or is_broadcast(node.outputs[0])}
 
 
 class _Search:

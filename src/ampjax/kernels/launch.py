@@ -8,6 +8,7 @@ from typing import Any
 from ampjax.core import walker
 from ampjax.core.graph import Graph, Macro
 from ampjax.kernels import dispatch, grouping, swapping, tiling, vocabulary
+from ampjax.kernels.formula import Formula
 from ampjax.kernels.group import Group
 
 
@@ -17,12 +18,12 @@ def prepare(graph: Graph, fuse: str | bool = True) -> tuple[Graph, list[Group]]:
     flat.prune()
     groups = grouping.find(flat)
     # XLA can fuse a stray operation into a neighbour.
-    groups = [group for group in groups if len(group.operations) > 1] or groups
-    if not groups:
+    kernels = [group for group in groups if len(group.operations) > 1] or groups
+    if not kernels:
         raise tiling.Declined("it does not work on arrays of float32, bfloat16 or float16 with known shapes")
-    for group in groups:
+    for group in kernels:
         dispatch.check(group, fuse)
-    return flat, groups
+    return flat, kernels
 
 
 def run(
@@ -36,5 +37,9 @@ def run(
     flat, groups = prepare(graph, fuse)
     from ampjax.kernels.mosaic import Kernel  # Pallas is slow to import.
 
-    swapping.swap(flat, groups, lambda group: Macro("kernel", Kernel(group, tiling.choose(group), interpret)))
+    def macro(group: Group) -> Macro:
+        name = f"ampjax_{group.kind.name.lower()}"
+        return Macro("kernel", Kernel(name, Formula.of(group), tiling.choose(group), interpret))
+
+    swapping.swap(flat, groups, groups, macro)
     return walker.evaluate(flat, args, step)

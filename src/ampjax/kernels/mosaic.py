@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,103 +15,149 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ampjax.core.graph import Node, Value
-from ampjax.kernels import vocabulary
 from ampjax.kernels.dispatch import stored_dtype
-from ampjax.kernels.group import Axes, Group, Member, is_literal
-from ampjax.kernels.spellings import SPELLINGS
+from ampjax.kernels.formula import Formula, Result
+from ampjax.kernels.group import Axes
 from ampjax.kernels.tiling import Tiling
-from ampjax.kernels.vocabulary import EQUALITIES, REDUCTIONS
+from ampjax.kernels.vocabulary import REDUCTIONS
+
+# Barriers are needed only where memory is both written and read, and would hold up the next loads.
+_PARAMS = plgpu.CompilerParams(
+    lowering_semantics=plgpu.LoweringSemantics.Warpgroup, unsafe_no_auto_barriers=True
+)
 
 
+@dataclasses.dataclass(frozen=True)
 class Kernel:
-    """Maps the `inputs` of a flattened group to its `outputs`. `interpret` is passed to Pallas."""
+    """Applies a formula. Equal kernels are traced and lowered once. `interpret` is passed to Pallas."""
 
-    def __init__(self, group: Group, tiling: Tiling, interpret: Any = None):
-        self.tiling, self.interpret, self.name = tiling, interpret, f"ampjax_{group.kind.name.lower()}"
-        self.members, self.inputs, self.outputs = group.members, group.inputs, group.outputs
-        self.loads, self.sides = group.loads, group.sides
-        self.stores = {value: axes for value, axes in group.axes.items() if value in group.outputs}
+    name: str
+    formula: Formula
+    tiling: Tiling
+    interpret: Any = None
 
+    @functools.partial(jax.jit, static_argnums=0)
     def __call__(self, *arrays: Array) -> list[Array]:
-        tiling, given = self.tiling, dict(zip(self.inputs, arrays, strict=True))
-        types = [
-            jax.ShapeDtypeStruct(tiling.shape(axes), stored_dtype(v.dtype)) for v, axes in self.stores.items()
-        ]
-        results = plgpu.kernel(
-            self._block,
-            out_type=types + [jax.ShapeDtypeStruct(tiling.partials, jnp.float32)] * len(self.sides),
+        tiling, loads, results = self.tiling, self.formula.loads, self.formula.results
+        rows = [self._as_rows(arrays[i], axes) for i, axes in loads]
+        # What XLA has to widen or to finish is stacked, so that it takes one launch.
+        reads = _stacks(
+            (x.shape, x.dtype) if x.size > arrays[load.argument].size else i
+            for i, (x, load) in enumerate(zip(rows, loads, strict=True))
+        )
+        writes = _stacks((r.reduction, r.axes) if r.reduction else i for i, r in enumerate(results))
+
+        operands = [jnp.stack([rows[i] for i in stack]) for stack in reads]
+        types = [self._type_of(results[stack[0]], len(stack)) for stack in writes]
+        shapes = [x.shape[1:] for x in operands] + [x.shape[1:] for x in types]
+
+        def block(*refs: Any) -> None:
+            stacks = list(zip(refs, shapes, strict=True))
+            self._block(_places(reads, stacks[: len(reads)]), _places(writes, stacks[len(reads) :]))
+
+        stacked = plgpu.kernel(
+            block,
+            out_type=[jax.ShapeDtypeStruct((x.size,), x.dtype) for x in types],
             grid=(math.prod(tiling.blocks),),
             grid_names=("block",),
             kernel_name=self.name,
-            compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
+            compiler_params=_PARAMS,
             interpret=self.interpret,
-        )(*(self._as_rows(given[value], axes) for value, axes in self.loads))
-        found = dict(zip((*self.stores, *self.sides), results, strict=True))
-        return [self._from_rows(found[value], value) for value in self.outputs]
+        )(*(x.ravel() for x in operands))
+        finished = [
+            self._finish(x.reshape(like.shape), results[stack[0]])
+            for x, like, stack in zip(stacked, types, writes, strict=True)
+        ]
+        pairs = zip(_places(writes, finished), results, strict=True)
+        return [x[layer].reshape(result.shape).astype(result.dtype) for (x, layer), result in pairs]
+
+    def _type_of(self, result: Result, layers: int) -> jax.ShapeDtypeStruct:
+        if result.reduction:
+            return jax.ShapeDtypeStruct((layers, *self.tiling.partials), jnp.float32)
+        return jax.ShapeDtypeStruct((layers, *self.tiling.shape(result.axes)), stored_dtype(result.dtype))
 
     def _as_rows(self, x: Array, axes: Axes) -> Array:
         tiling = self.tiling
         *outer, width = tiling.shape(axes)
-        x = jnp.asarray(x).astype(stored_dtype(x.dtype))
+        x = x.astype(stored_dtype(x.dtype))
         if width == 1:
             return x.reshape(*outer, 1)
-        own = (size if axis in axes else 1 for axis, size in enumerate(tiling.row, tiling.split))
+        own = (
+            size if axis in tiling.merged(axes) else 1 for axis, size in enumerate(tiling.row, tiling.split)
+        )
         x = jnp.broadcast_to(x.reshape(*outer, *own), (*outer, *tiling.row)).reshape(*outer, -1)
         return x if x.shape[-1] == width else jnp.pad(x, [(0, 0)] * len(outer) + [(0, width - x.shape[-1])])
 
-    def _from_rows(self, x: Array, value: Value) -> Array:
+    def _finish(self, stack: Array, result: Result) -> Array:
         tiling = self.tiling
-        x = x[..., : math.prod(tiling.row)]
-        if member := self.sides.get(value):
-            # The split axis is two here: the last outer one, and the first of the row.
-            axes = [a for a in member.side if a <= tiling.split] + [
-                a + 1 for a in member.side if a >= tiling.split
-            ]
-            x = REDUCTIONS[member.node.name].over_axes(x.reshape(*x.shape[:-1], *tiling.row), axes)
-        return x.reshape(value.shape).astype(value.dtype)
+        stack = stack[..., : math.prod(tiling.row)]
+        if not result.reduction:
+            return stack
+        # The split axis is two here: the last outer one, and the first of the row.
+        side = tiling.merged(result.axes)
+        axes = [a + 1 for a in side if a <= tiling.split] + [a + 2 for a in side if a >= tiling.split]
+        return REDUCTIONS[result.reduction].over_axes(stack.reshape(*stack.shape[:-1], *tiling.row), axes)
 
-    def _block(self, *refs: Any) -> None:
-        tiling = self.tiling
-        ref_of = dict(zip((*self.loads, *self.stores, *self.sides), refs, strict=True))
+    def _block(self, sources: list[tuple[Any, int]], targets: list[tuple[Any, int]]) -> None:
+        tiling, results = self.tiling, self.formula.results
         *block, tile = _unravel(lax.axis_index("block"), tiling.blocks)
-        columns = pl.ds(lax.min(tile * tiling.tile, np.int32(tiling.width - tiling.tile)), tiling.tile)
+        column = lax.min(tile * tiling.tile, np.int32(tiling.width - tiling.tile))
         axis = tiling.loop_axis
+        sides = {i: REDUCTIONS[result.reduction] for i, result in enumerate(results) if result.reduction}
 
-        def load(position: Sequence[Any], in_loop: bool) -> dict[tuple[Value, Axes], Array]:
-            keys = (key for key in self.loads if (axis in key[1]) == in_loop)
-            return {key: self._load(ref_of[key], position, columns) for key in keys}
+        def index(shape: tuple[int, ...], layer: int, row: Any) -> Any:
+            offset = jnp.int32(layer)
+            for i, (at, size) in enumerate(zip((*block, column), shape, strict=True)):
+                offset = offset * size + (row if i == axis else at) if size > 1 else offset
+            return pl.ds(_aligned(offset, tiling.vector), tiling.tile) if shape[-1] > 1 else offset
 
-        invariants = load(block, in_loop=False)
+        def read(i: int, row: Any) -> Array:
+            (ref, shape), layer = sources[i]
+            x = ref[index(shape, layer, row)]
+            return self._as_tile(x) if x.shape else x
 
-        def sweep(position: Sequence[Any]) -> dict[Value, Array]:
-            env = self._compute(invariants | load(position, in_loop=True))
-            for value in self.stores:
-                self._store(ref_of[value], position, columns, env[value])
-            return env
+        def write(i: int, row: Any, x: Array) -> None:
+            (ref, shape), layer = targets[i]
+            x = jnp.where(x, jnp.int32(1), jnp.int32(0)) if x.dtype == jnp.bool else x
+            ref[index(shape, layer, row)] = (self._as_tile(x) if shape[-1] > 1 else x).astype(ref.dtype)
 
-        def accumulate(step: Array, totals: list[Array]) -> list[Array]:
-            env = sweep([step if i == axis else index for i, index in enumerate(block)])
-            pairs = zip(self.sides.items(), totals, strict=True)
-            return [REDUCTIONS[m.node.name].combine(total, env[value]) for (value, m), total in pairs]
+        shapes = [shape for (_, shape), _ in sources]
+        moving = [i for i, shape in enumerate(shapes) if axis is None or shape[axis] > 1 or not tiling.roomy]
+        held = {i: read(i, 0) for i in range(len(sources)) if i not in moving}
 
-        if axis is None:
-            sweep(block)
+        def fetch(step: Any) -> list[dict[int, Array]]:
+            return [{i: read(i, step * tiling.unroll + j) for i in moving} for j in range(tiling.unroll)]
+
+        def sweep(step: Any, fetched: list[dict[int, Array]], totals: dict[int, Array]) -> dict[int, Array]:
+            for j, row in enumerate(fetched):
+                found = self.formula([(held | row)[i] for i in range(len(sources))], self._as_tile)
+                totals = {i: side.combine(totals[i], self._as_tile(found[i])) for i, side in sides.items()}
+                for i in range(len(found)):
+                    if i not in sides:
+                        write(i, step * tiling.unroll + j, found[i])
+            return totals
+
+        if not sides:
+            step = 0 if axis is None else block[axis]
+            sweep(step, fetch(step), {})
             return
-        start = block[axis] * tiling.loop_length
-        stop = lax.min(start + tiling.loop_length, np.int32(tiling.outer[axis]))
-        empty = [self._as_tile(jnp.float32(REDUCTIONS[m.node.name].start)) for m in self.sides.values()]
-        for value, total in zip(self.sides, lax.fori_loop(start, stop, accumulate, empty), strict=True):
-            self._store(ref_of[value], block, columns, total)
+        assert axis is not None
+        start = block[axis] * (steps := tiling.loop_length // tiling.unroll)
+        stop = lax.min(start + steps, np.int32(tiling.outer[axis] // tiling.unroll))
 
-    def _load(self, ref: Any, position: Sequence[Any], columns: Any) -> Array:
-        x = ref[_index(ref, position, columns)]
-        x = self._as_tile(x) if x.shape else x
-        return x.astype(jnp.int32) != 0 if x.dtype == jnp.int8 else x.astype(jnp.float32)
+        def advance(step: Array, state: Any) -> Any:
+            fetched, totals = state
+            if not tiling.roomy:
+                return None, sweep(step, fetch(step), totals)
+            ahead = fetch(lax.min(step + 1, stop - 1))
+            # Without a branch in between, ptxas saves registers by moving those loads to the end of the step.
+            always = lax.optimization_barrier(step) >= 0
+            return ahead, lax.cond(always, lambda: sweep(step, fetched, totals), lambda: totals)
 
-    def _store(self, ref: Any, position: Sequence[Any], columns: Any, x: Array) -> None:
-        x = jnp.where(x, jnp.int32(1), jnp.int32(0)) if x.dtype == jnp.bool else x
-        ref[_index(ref, position, columns)] = (self._as_tile(x) if ref.shape[-1] > 1 else x).astype(ref.dtype)
+        empty = {i: self._as_tile(jnp.float32(side.start)) for i, side in sides.items()}
+        _, totals = lax.fori_loop(start, stop, advance, (fetch(start) if tiling.roomy else None, empty))
+        for i, total in totals.items():
+            write(i, block[axis], total)
 
     def _as_tile(self, x: Array) -> Array:
         tiling = self.tiling
@@ -118,51 +166,24 @@ class Kernel:
             return x
         return plgpu.layout_cast(x, plgpu.Layout.WG_STRIDED((tiling.tile,), vec_size=tiling.vector))
 
-    def _compute(self, loaded: dict[tuple[Value, Axes], Array]) -> dict[Value, Array]:
-        """Every member's value: a tile, or a scalar if it is the same along the row."""
-        env: dict[Value, Array] = {}
-        exact = any(member.node.name in EQUALITIES for member in self.members)
 
-        def read(value: Value, axes: Axes) -> Array:
-            if is_literal(value):
-                return jnp.asarray(np.asarray(value.const, value.dtype).item(), _register_dtype(value))
-            return env[value] if value in env else loaded[value, axes]
-
-        for member in self.members:
-            node, result = member.node, member.node.output
-            x = self._evaluate(member, list(map(read, node.inputs, member.reads)))
-            # Readers inside and outside the kernel must see the same number, and so must a test for equality.
-            if x.dtype != jnp.bool and (
-                exact or node.name == "convert_element_type" or result in self.stores
-            ):
-                x = x.astype(result.dtype).astype(jnp.float32)
-            env[result] = x
-        return env
-
-    def _evaluate(self, member: Member, operands: list[Array]) -> Array:
-        name = member.node.name
-        if member.row:
-            return REDUCTIONS[name].over_axes(self._as_tile(operands[0]))
-        if member.side:
-            return self._as_tile(operands[0])
-        return operands[0] if vocabulary.is_view(member.node) else _apply(member.node, operands)
+def _aligned(offset: Array, vector: int) -> Array:
+    """Unless LLVM can prove an access aligned, it moves single elements. It looks only a few steps back."""
+    return lax.optimization_barrier(offset) & -vector
 
 
-def _apply(node: Node, operands: list[Array]) -> Array:
-    entry = vocabulary.entry_of(node)
-    assert entry is not None
-    operands, params = vocabulary.arguments(node, jnp.broadcast_arrays(*operands))
-    return SPELLINGS.get(entry.name, entry.forward)(*operands, **params)
+def _stacks(keys: Iterable[Hashable]) -> list[list[int]]:
+    """The positions of equal keys."""
+    found: dict[Hashable, list[int]] = {}
+    for i, key in enumerate(keys):
+        found.setdefault(key, []).append(i)
+    return list(found.values())
 
 
-def _register_dtype(value: Value) -> Any:
-    return jnp.bool if value.dtype == jnp.bool else jnp.float32
-
-
-def _index(ref: Any, position: Sequence[Any], columns: Any) -> tuple[Any, ...]:
-    return tuple(
-        index if size > 1 else 0 for index, size in zip((*position, columns), ref.shape, strict=True)
-    )
+def _places(stacks: list[list[int]], arrays: Sequence[Any]) -> list[tuple[Any, int]]:
+    """For each position, its stack's array and its layer there."""
+    found = {i: (x, layer) for x, stack in zip(arrays, stacks, strict=True) for layer, i in enumerate(stack)}
+    return [found[i] for i in sorted(found)]
 
 
 def _unravel(index: Array, sizes: Sequence[int]) -> list[Array]:

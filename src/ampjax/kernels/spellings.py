@@ -8,6 +8,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
+from ampjax.kernels.vocabulary import MASKS
+
 # A least-squares fit of exp(x²)·erfc(x) / t in t = 2 / (2 + x), to 6e-8 relative for 0 ≤ x ≤ 10.
 _ERFC = (
     *(-0.058416981, 0.281673759, -0.481799203, 0.272607628, -0.0233705731),
@@ -28,9 +30,10 @@ def _not(x: Array) -> Array:
 
 def _cast(x: Array, dtype: Any) -> Array:
     """The generator rounds the result if `dtype` is narrow."""
-    if (x.dtype == jnp.bool) == (dtype == jnp.bool):
+    to_mask = jnp.dtype(dtype).name in MASKS
+    if (x.dtype == jnp.bool) == to_mask:
         return x
-    return x != 0 if dtype == jnp.bool else jnp.where(x, jnp.float32(1), jnp.float32(0))
+    return x != 0 if to_mask else jnp.where(x, jnp.float32(1), jnp.float32(0))
 
 
 def _integer_pow(x: Array, y: int) -> Array:

@@ -3,33 +3,38 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
+import jax.numpy as jnp
 from jax.extend import source_info_util
 
+from ampjax.core import tracing
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.origin import Origin
-from ampjax.kernels.group import MAX_MEMBERS, Group, Member, place
-from ampjax.kernels.vocabulary import EQUALITIES, VIEWS
+from ampjax.kernels import recomputing
+from ampjax.kernels.group import Group, Member
 
 
-def swap(graph: Graph, groups: Sequence[Group], macro: Callable[[Group], Macro]) -> None:
-    """Replaces some of what `grouping.find` returned, in its order. A macro maps `inputs` to `outputs`."""
-    grouped = {member.node for group in groups for member in group.members}
+def swap(
+    graph: Graph, groups: Sequence[Group], kernels: Collection[Group], macro: Callable[[Group], Macro]
+) -> None:
+    """`groups` is what `grouping.find` returned. A macro maps a group's `inputs` to its `outputs`.
+
+    Besides `kernels`, it replaces any group that is better off repeating some of a kernel's work.
+    """
     position = {node: i for i, node in enumerate(graph.nodes)}
-    last = {max((m.node for m in group.members), key=position.__getitem__): group for group in groups}
-    needed = {value for node in graph.nodes if node not in grouped for value in node.inputs}
-    needed.update(graph.outputs)
-    owned = {group: [value for m in group.members for value in m.node.outputs] for group in groups}
-    _recompute(groups, set(needed), position)
-    for group in reversed(groups):
-        _borrow_broadcasts(group)
-        group.outputs = [value for value in owned[group] if value in needed]
-        _prune(group)
-        needed.update(group.inputs)
+    own = {group: [member.node for member in group.members] for group in groups}
+    extended = recomputing.extend(groups, kernels, graph)
+    groups = [group for group in groups if group in kernels or group in extended]
+    owner = {value: group for group in groups for node in own[group] for value in node.outputs}
+    _keep_what_is_needed(graph, groups, owner)
+    graph.nodes += _pass_masks_as_bytes([group for group in groups if group in kernels], owner)
+    _keep_what_is_needed(graph, groups, owner)
+    last = {max(own[group], key=position.__getitem__): group for group in groups}
+    replaced = {node for group in groups for node in own[group]}
     nodes, new = [], dict[Value, Value]()
     for node in graph.nodes:
-        if node not in grouped:
+        if node not in replaced:
             nodes.append(node)
         elif node in last and (group := last[node]).outputs:
             # The members keep their own name stacks.
@@ -38,64 +43,63 @@ def swap(graph: Graph, groups: Sequence[Group], macro: Callable[[Group], Macro])
             new.update(zip(group.outputs, nodes[-1].outputs, strict=True))
     graph.nodes = nodes
     graph.substitute(new)
+    graph.nodes = _live(graph)
     graph.sort()
-    graph.prune()
 
 
-def _recompute(groups: Sequence[Group], stored: set[Value], position: dict[Node, int]) -> None:
-    """Has a group repeat an earlier one's arithmetic, if that reads no more bytes than the results would.
+def _live(graph: Graph) -> list[Node]:
+    """Like `Graph.prune`, for nodes in any order."""
+    pending = [*(value.node for value in graph.outputs), *(node for node in graph.nodes if node.effectful)]
+    live: set[Node] = set()
+    for node in pending:
+        if node and node not in live:
+            live.add(node)
+            pending += (value.node for value in node.inputs)
+    return [node for node in graph.nodes if node in live]
 
-    Otherwise the forward pass of a differentiated function would store every residual.
-    """
-    maker = {value: group for group in groups for value in group.axes}
-    # The derivative of a maximum finds its operand by equality, so there must be just one copy.
-    tests = (member.node for group in groups for member in group.members if member.node.name in EQUALITIES)
-    stored.update(value for node in tests for value in node.inputs if value.op not in VIEWS)
+
+def _keep_what_is_needed(graph: Graph, groups: Sequence[Group], owner: dict[Value, Group]) -> None:
+    """Sets each group's outputs, and drops the members that none of them needs."""
+    inside = {g: {value: m.node for m in g.members for value in m.node.outputs} for g in groups}
+    roots = (*graph.outputs, *(value for node in graph.nodes if node.effectful for value in node.inputs))
+    pending: list[tuple[Group | None, Value]] = [(None, value) for value in roots]  # With who reads it.
+    needed: set[tuple[Group | None, Value]] = set()
+    for group, value in pending:
+        if (group, value) in needed:
+            continue
+        needed.add((group, value))
+        if group:
+            node = inside[group].get(value)
+            pending += [(group, operand) for operand in node.inputs] if node else [(None, value)]
+        elif value in owner:
+            pending.append((owner[value], value))
+        elif value.node:
+            pending += ((None, operand) for operand in value.node.inputs)
     for group in groups:
-        wanted = defaultdict(set)
-        for value in group.inputs:
-            source = maker.get(value)
-            if source and source.domain == group.domain and group.is_full(value) and value not in stored:
-                wanted[source].add(value)
-        for source, values in wanted.items():
-            cone, leaves = _cone(source, values, stored)
-            extra = filter(group.is_full, leaves - (set(group.inputs) - values))
-            members = {member.node: member for member in (*cone, *group.members)}
-            if _bytes(extra) <= _bytes(values) and len(members) <= MAX_MEMBERS:
-                group.members = [members[node] for node in sorted(members, key=position.__getitem__)]
-        stored.update(group.inputs)
+        group.members = [m for m in group.members if any((group, v) in needed for v in m.node.outputs)]
+        group.outputs = [v for v in inside[group] if owner.get(v) is group and (None, v) in needed]
 
 
-def _cone(group: Group, values: set[Value], stored: set[Value]) -> tuple[list[Member], set[Value]]:
-    """The elementwise members that make `values`, back to what is stored anyway, and what they read."""
-    cone, leaves = [], set(values)
-    for member in reversed(group.members):
-        made = leaves.intersection(member.results) - stored
-        if made and not member.row and all(map(group.is_full, made)):
-            cone.append(member)
-            leaves = (leaves - made) | set(member.node.inputs)
-    return cone, leaves
+def _pass_masks_as_bytes(kernels: Sequence[Group], owner: dict[Value, Group]) -> list[Node]:
+    """A kernel cannot store booleans, and XLA would take a pass to turn its bytes into them and back.
 
-
-def _bytes(values: Iterable[Value]) -> int:
-    return sum(value.size * value.dtype.itemsize for value in values)
-
-
-def _borrow_broadcasts(group: Group) -> None:
-    """Reads the small operand of a broadcast in place of its result. Several groups may share one."""
-    for value in group.inputs:
-        node = value.node
-        if (
-            node
-            and node.name == "broadcast_in_dim"
-            and node.inputs[0].size < value.size
-            and group.is_full(value)
-        ):
-            group.members[:0] = filter(None, [place(node, group.domain, {})])
-
-
-def _prune(group: Group) -> None:
-    graph = Graph([], [member.node for member in group.members], group.outputs)
-    graph.prune()
-    live = set(graph.nodes)
-    group.members = [member for member in group.members if member.node in live]
+    Returns the nodes that make the masks for any other reader.
+    """
+    readers = defaultdict(list)
+    for group in kernels:
+        for value, axes in group.loads:
+            if value.dtype == jnp.bool and owner.get(value) in kernels and group.is_full(value):
+                readers[value].append((group, axes))
+    added = []
+    for mask, places in readers.items():
+        maker, nodes = owner.pop(mask), list[Node]()
+        assert mask.node
+        tracing.splice(lambda x: x.astype(jnp.int8).astype(jnp.bool), [mask], mask.node.origin, nodes)
+        (to_bytes, back), axes = nodes, maker.axes[mask]
+        maker.members.append(Member(to_bytes, (axes,), {to_bytes.output: axes}))
+        owner[to_bytes.output] = maker
+        back.outputs, mask.node = [mask], back
+        for group, axes in places:
+            group.members.insert(0, Member(back, (axes,), {mask: axes}))
+        added.append(back)
+    return added

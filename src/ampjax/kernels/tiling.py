@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from ampjax.kernels.group import MAX_ROW, Axes, Domain, Group, loop_axes
 
 THREADS = 128
-_MAX_TILE = 2048
+MULTIPROCESSORS = 132  # Of an H100 or H200.
+_MAX_TILE = 1024
 _MAX_FOLD = 4096
-_BLOCKS = 1024  # About eight for each multiprocessor of an H100.
-_MIN_LOOP, _MAX_LOOP = 8, 128
+_ACCESS_BYTES = 16  # The most that a thread moves in one instruction.
+# Full bandwidth needs some 16 KiB in flight for each multiprocessor. Four blocks like this have twice that.
+_STEP_BYTES = 8192
+_MAX_UNROLL = 4
+_REGISTERS = 512  # For one thread of each block on a multiprocessor. One thread can have half.
 # Guesses at how much time, relative to full bandwidth, short vector accesses and small tiles take.
-_SLOWDOWN = {4: 1.0, 2: 1.05, 1: 1.3}
+_SLOWDOWN = {8: 1.0, 4: 1.01, 2: 1.05, 1: 1.3}
 _BLOCK_OVERHEAD = 64  # In elements.
+_LAUNCH = 5e6  # The bytes that could be moved in the time of one more launch.
 
 
 class Declined(Exception):
@@ -30,13 +34,16 @@ class Tiling:
     A last tile that would overhang is moved back, and writes some elements a second time.
     """
 
-    domain: Domain
+    domain: Domain  # The group's, with the axes merged that no value tells apart.
+    firsts: Axes  # The group's axis at which each of those starts.
     split: int
     fold: int
     tile: int
     vector: int  # Elements per access. It divides the width, so every access is aligned.
-    loop_axis: int | None = None  # The outer axis along which a block accumulates its side outputs.
+    loop_axis: int | None = None  # The outer axis along which a block takes several rows.
     loop_length: int = 1
+    unroll: int = 1  # Rows that are loaded together. It divides the loop's length and its axis.
+    roomy: bool = True  # Whether registers can hold the loop's invariants, and the next step's rows.
 
     @property
     def outer(self) -> tuple[int, ...]:
@@ -59,8 +66,13 @@ class Tiling:
             -(-n // step) for n, step in zip((*self.outer, self.width), (*steps, self.tile), strict=True)
         )
 
+    def merged(self, axes: Axes) -> Axes:
+        """The group's axes as those of `domain`."""
+        return tuple(axis for axis, first in enumerate(self.firsts) if first in axes)
+
     def shape(self, axes: Axes) -> tuple[int, ...]:
         """The shape in which the kernel sees a value. One that varies within a row gets the whole row."""
+        axes = self.merged(axes)
         outer = (size if axis in axes else 1 for axis, size in enumerate(self.outer))
         return (*outer, self.width if axes and axes[-1] >= self.split else 1)
 
@@ -72,56 +84,90 @@ class Tiling:
 
 def choose(group: Group) -> Tiling:
     """The tiling that should take least time."""
-    domain, size = group.domain, math.prod(group.domain)
-    loads = [(axes, value.dtype.itemsize) for value, axes in group.loads]
-    if group.row:
-        width = math.prod(domain[axis] for axis in group.row)
-        if width % THREADS or width > MAX_ROW:
-            raise Declined(f"it reduces rows of {width}, and needs a multiple of {THREADS} up to {MAX_ROW}")
-        vector = next(vector for vector in _SLOWDOWN if width % (vector * THREADS) == 0)
-        tilings = [Tiling(domain, group.row[0], domain[group.row[0]], width, vector)]
-    else:
-        tilings = list(_elementwise_tilings(domain)) or [Tiling(domain, 0, domain[0], THREADS, 1)]
-    if sides := len(group.sides):
-        axes = loop_axes(group.members, domain)
-        tilings = [looped for tiling in tilings if (looped := _with_loop(tiling, axes))]
-        if not tilings:
-            raise Declined(f"{domain} does not divide into rows of {THREADS} or more along the reduced axes")
-    swept = (
-        max(sum(math.prod(domain[axis] for axis in axes) * item for axes, item in loads), 2 * size) + 2 * size
-    )
-
-    def cost(tiling: Tiling) -> Any:
-        covered = tiling.blocks[-1] * (tiling.tile + _BLOCK_OVERHEAD) / math.prod(tiling.row)
-        copied = sum(
-            item * max(math.prod(tiling.shape(axes)) - math.prod(domain[axis] for axis in axes), 0)
-            for axes, item in loads
+    size, sides = math.prod(group.domain), len(group.sides)
+    loads = [(axes, value) for value, axes in group.loads]
+    moved = [v.dtype.itemsize for v in (*group.inputs, *group.outputs) if group.is_full(v)]
+    swept = max(sum(moved), 2) * size
+    vectors = [vector for vector in _SLOWDOWN if vector * max(moved, default=2) <= _ACCESS_BYTES]
+    tilings = list(_row_tilings(group, vectors) if group.row else _elementwise_tilings(group, vectors))
+    tilings = [looped for tiling in tilings if (looped := _with_loop(tiling, group, swept))]
+    if not tilings:
+        raise Declined(
+            f"{group.domain} does not divide into rows of {THREADS} or more along the reduced axes"
         )
-        return swept * covered * _SLOWDOWN[tiling.vector] + 2 * (
-            copied + 4 * sides * math.prod(tiling.partials)
+
+    def cost(tiling: Tiling) -> float:
+        covered = tiling.blocks[-1] * (tiling.tile + _BLOCK_OVERHEAD / tiling.unroll) / math.prod(tiling.row)
+        copied = sum(v.dtype.itemsize * max(math.prod(tiling.shape(axes)) - v.size, 0) for axes, v in loads)
+        # Having too few blocks is no saving.
+        partials = 4 * sides * max(math.prod(tiling.partials), 3 * MULTIPROCESSORS * tiling.tile)
+        starved = max(_MAX_TILE / (tiling.tile * tiling.unroll), 1) if sides else 1
+        return (
+            swept * covered * starved * _SLOWDOWN[tiling.vector]
+            + 2 * (copied + partials)
+            + _LAUNCH * bool(copied)
         )
 
     return min(tilings, key=cost)
 
 
-def _elementwise_tilings(domain: Domain) -> Iterator[Tiling]:
+def _merged_domain(group: Group) -> tuple[Domain, Axes]:
+    uses = {axes for m in group.members for axes in (*m.reads, *m.results.values(), m.row, m.side)}
+    rank = len(group.domain)
+    firsts = [a for a in range(rank) if not a or any((a in axes) != (a - 1 in axes) for axes in uses)]
+    sizes = (math.prod(group.domain[a:b]) for a, b in zip(firsts, [*firsts[1:], rank], strict=True))
+    return tuple(sizes), tuple(firsts)
+
+
+def _row_tilings(group: Group, vectors: Sequence[int]) -> Iterator[Tiling]:
+    width = math.prod(group.domain[axis] for axis in group.row)
+    if width % THREADS or width > MAX_ROW:
+        raise Declined(f"it reduces rows of {width}, and needs a multiple of {THREADS} up to {MAX_ROW}")
+    domain, firsts = _merged_domain(group)
+    split = firsts.index(group.row[0])
+    vector = next(vector for vector in vectors if width % (vector * THREADS) == 0)
+    yield Tiling(domain, firsts, split, domain[split], width, vector)
+
+
+def _elementwise_tilings(group: Group, vectors: Sequence[int]) -> Iterator[Tiling]:
+    domain, firsts = _merged_domain(group)
+    if math.prod(domain) < THREADS:
+        yield Tiling(domain, firsts, 0, domain[0], THREADS, 1)
     for split, size in enumerate(domain):
+        inner = math.prod(domain[split + 1 :])
         folds = [fold for fold in range(2, min(size, _MAX_FOLD)) if size % fold == 0]
         for fold in (*folds, size):
-            width = fold * math.prod(domain[split + 1 :])
-            for vector in _SLOWDOWN:
-                step = vector * THREADS
+            for vector in vectors:
+                width, step = fold * inner, vector * THREADS
                 if width % vector == 0 and width >= step:
                     tiles = range(step, min(width, _MAX_TILE) + 1, step)
                     tile = min(tiles, key=lambda tile: -(-width // tile) * (tile + _BLOCK_OVERHEAD))
-                    yield Tiling(domain, split, fold, tile, vector)
+                    yield Tiling(domain, firsts, split, fold, tile, vector)
 
 
-def _with_loop(tiling: Tiling, axes: set[int]) -> Tiling | None:
-    """Longer loops write fewer partial results, but leave fewer blocks to fill the GPU."""
+def _with_loop(tiling: Tiling, group: Group, swept: int) -> Tiling | None:
+    """A block takes enough rows at a time to keep memory busy, and goes on if it has side outputs."""
+    axes = tiling.merged(tuple(loop_axes(group.members, group.domain)))
     lengths = {axis: size for axis, size in enumerate(tiling.outer) if axis in axes and size > 1}
+    sides = len(group.sides)
     if not lengths:
-        return None
+        return None if sides else tiling
     axis = max(lengths, key=lengths.__getitem__)
-    length = min(max(math.prod(tiling.blocks) // _BLOCKS, _MIN_LOOP), _MAX_LOOP, lengths[axis])
-    return dataclasses.replace(tiling, loop_axis=axis, loop_length=length)
+    length, tiles = lengths[axis], math.prod(tiling.blocks)
+    shapes = [(tiling.shape(axes), value.dtype.itemsize) for value, axes in group.loads]
+    streamed = sum(item for shape, item in shapes if shape[-1] > 1 and shape[axis] > 1)
+    most = min(_STEP_BYTES // max(streamed * tiling.tile, 1), tiles // (4 * MULTIPROCESSORS), _MAX_UNROLL)
+    unroll = max(n for n in range(1, max(most, 1) + 1) if length % n == 0)
+    if not sides:
+        return dataclasses.replace(tiling, loop_axis=axis, loop_length=unroll, unroll=unroll)
+    held = sum(shape[-1] > 1 and shape[axis] == 1 for shape, _ in shapes) + sides
+    registers = tiling.tile // THREADS * (held + unroll * streamed / 2 + 4) + 16
+    # As many blocks as run at once, so that none is left to finish alone. A small array gets fewer.
+    resident = 2 if registers > _REGISTERS / 3 else 3 if unroll * tiling.tile >= _MAX_TILE else 4
+    if 16 * resident * MULTIPROCESSORS * 4 * sides * tiling.tile > swept:
+        resident = 2
+    blocks = max(resident * MULTIPROCESSORS * length // tiles, 1)
+    steps = max(-(-length // unroll // blocks), min(4, length // unroll))
+    return dataclasses.replace(
+        tiling, loop_axis=axis, loop_length=steps * unroll, unroll=unroll, roomy=registers < _REGISTERS / 2
+    )

@@ -32,6 +32,7 @@ KERNEL_CALL = "ampjax_kernel"
 CALLS = ("custom_jvp_call", KERNEL_CALL)
 EQUALITIES = primitives.names("eq ne")
 FLOATS = ("float16", "bfloat16", "float32")
+MASKS = ("bool", "int8")  # In registers, and in memory.
 
 _ENTRY_NAMES = {
     "logistic": "sigmoid",
@@ -89,11 +90,20 @@ def is_view(node: Node) -> bool:
     return node.name in VIEWS or reduces_nothing
 
 
+def is_broadcast(value: Value) -> bool:
+    """Whether it is a smaller array spread out, and perhaps cast. Whatever reads it can make it."""
+    while value.node and value.op == "convert_element_type":
+        value = value.node.inputs[0]
+    return bool(value.node and value.op == "broadcast_in_dim" and value.node.inputs[0].size < value.size)
+
+
 def is_instruction(node: Node) -> bool:
     """Whether the generator can emit this very node, with its dtypes and parameters."""
     if not (is_structural(node) or entry_of(node) in _BUILT_IN) or not is_plain(node):
         return False
     dtypes = [value.dtype.name for value in node.inputs]
+    if node.name == "convert_element_type" and {dtypes[0], node.output.dtype.name} == set(MASKS):
+        return True
     if node.name in ("and", "or", "not") and dtypes[0] != "bool":
         return False
     if not all(name in FLOATS or (name == "bool" and node.name in _TAKE_MASKS) for name in dtypes):

@@ -98,10 +98,12 @@ class FusedOp:
 
         def pull(known: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
             args, out, residuals = jax.tree.unflatten(known_tree, known)
+            given = zip(cotangents, _chosen(jax.tree.leaves(out), floats), strict=True)
+            cotangents = [ad.zeros_like_aval(jax.typeof(x)) if c is None else c for c, x in given]
             cotangent = jax.tree.unflatten(out_tree, _merged([None] * len(floats), floats, cotangents))
             return _cast_like(self.pullback(args, out, residuals, cotangent, wanted), _chosen(args, wanted))
 
-        pushed = _linear(push, pull, known, _chosen(tangents, wanted))
+        pushed = linear(push, pull, known, _chosen(tangents, wanted))
         return jax.tree.unflatten(out_tree, _merged(_no_tangent(results), floats, pushed))
 
 
@@ -141,7 +143,8 @@ def _no_tangent(tree: Any) -> Any:
 _tangent_p = CallPrimitive("fused_tangent")
 
 
-def _linear(push: Callable[..., Any], pull: Callable[..., Any], known: Sequence, tangents: Sequence) -> list:
+def linear(push: Callable[..., Any], pull: Callable[..., Any], known: Sequence, tangents: Sequence) -> list:
+    """`push(known, tangents)`, whose transpose is `pull(known, cotangents)`. There, None stands for zero."""
     jaxpr = jax.make_jaxpr(push)(known, tangents)
     return _tangent_p.bind(*known, *tangents, jaxpr=jaxpr, pull=pull, known=len(known))
 
@@ -159,9 +162,9 @@ def _jvp(args: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[A
 def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, pull: Any, known: int) -> list[Any]:
     if all(type(c) is ad.Zero for c in cotangents):
         return [None] * len(args)
-    pulled = pull(args[:known], [ad.instantiate_zeros(c) for c in cotangents])
-    linear = map(ad.is_undefined_primal, args[known:])
-    return [None] * known + [c if flag else None for c, flag in zip(pulled, linear, strict=True)]
+    pulled = pull(args[:known], [None if type(c) is ad.Zero else c for c in cotangents])
+    unknown = map(ad.is_undefined_primal, args[known:])
+    return [None] * known + [c if flag else None for c, flag in zip(pulled, unknown, strict=True)]
 
 
 def _batch(mapped: Any, args: Sequence[Any], axes: Sequence[Any], jaxpr: Any, pull: Any, known: int) -> Any:
@@ -174,9 +177,7 @@ def _batch(mapped: Any, args: Sequence[Any], axes: Sequence[Any], jaxpr: Any, pu
     in_axes = (list(axes[:known]), 0)
     push = jax.vmap(lambda known, tangents: _run(*known, *tangents, jaxpr=jaxpr), in_axes)
     pull_all = jax.vmap(pull, in_axes)
-    out = _linear(
-        push, lambda known, cotangents: pull_all(list(known), cotangents), [*args[:known]], tangents
-    )
+    out = linear(push, lambda known, cotangents: pull_all(list(known), cotangents), [*args[:known]], tangents)
     return out, [0] * len(out)
 
 

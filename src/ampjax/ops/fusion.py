@@ -58,7 +58,7 @@ def call(fn: Callable[..., Any], args: Any, kwargs: Any, fuse: str | bool, check
     }
     graph.inputs += closed_over.values()
     graph.substitute(closed_over)
-    results = kernel_call.call(graph, *leaves, *(value.const for value in closed_over), fuse=fuse, joint=True)
+    results = kernel_call.call(graph, *leaves, *(value.const for value in closed_over), fuse=fuse)
     return out_tree.unflatten(results)
 
 

@@ -7,7 +7,6 @@ of it, other platforms pay nothing for them, and the choice can see whether the 
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,18 +21,14 @@ from ampjax.core.graph import CallPrimitive, Graph, Node
 from ampjax.kernels import backward, launch
 from ampjax.kernels.tiling import Declined
 from ampjax.kernels.vocabulary import KERNEL_CALL
-from ampjax.ops.fused import FusedOp, vary_alike
+from ampjax.ops.fused import linear, vary_alike
 
 kernel_p = CallPrimitive(KERNEL_CALL)
 
 
-def call(graph: Graph, *args: Any, fuse: str | bool = True, joint: bool = False) -> list[Any]:
-    """Runs a graph that closes over no tracer.
-
-    With `joint`, one backward pass serves all outputs. It takes zeros for those that the loss does not
-    use, which gives NaN if their derivative is infinite. Without it, each output has its own.
-    """
-    return _bind(lambda *args: walker.evaluate(graph, args), args, fuse=fuse, joint=joint)
+def call(graph: Graph, *args: Any, fuse: str | bool = True) -> list[Any]:
+    """Runs a graph that closes over no tracer."""
+    return _bind(lambda *args: walker.evaluate(graph, args), args, fuse=fuse)
 
 
 def _bind(fn: Any, args: Sequence[Any], **params: Any) -> list[Any]:
@@ -54,7 +49,7 @@ def _plain(*args: Any, jaxpr: Any, **_: Any) -> list[Any]:
     return jaxpr_as_fun(jaxpr)(*args)
 
 
-def _with_kernels(*args: Any, jaxpr: Any, fuse: str | bool, joint: bool) -> list[Any]:
+def _with_kernels(*args: Any, jaxpr: Any, fuse: str | bool) -> list[Any]:
     with contextlib.suppress(Declined):
         return launch.run(tracing.from_jaxpr(jaxpr), args, fuse, _bind_alike)
     return _plain(*args, jaxpr=jaxpr)
@@ -77,47 +72,41 @@ def _lower_for_cuda(context: Any, *args: Any, **params: Any) -> Any:
 
 
 def _jvp(args: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Any], list[Any]]:
+    """One backward kernel serves the outputs that the loss uses. The others may have infinite derivatives."""
     results = kernel_p.bind(*args, **params)
     graph = tracing.from_jaxpr(params["jaxpr"])
-    saved = [*args, *(results[i] for i in backward.worth_saving(graph))]
     sources = backward.moved_by(graph, [i for i, t in enumerate(tangents) if type(t) is not ad.Zero])
-    moved = [i for i, found in enumerate(sources) if found]
-    pushed = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
-    for outputs in [moved] if params["joint"] and moved else [[i] for i in moved]:
-        inputs = sorted(set().union(*(sources[i] for i in outputs)))
-        op = functools.partial(_with_pullback(graph, inputs, outputs, len(saved), params["fuse"]), *saved)
-        _, found = jax.jvp(op, [args[i] for i in inputs], [tangents[i] for i in inputs])
-        for i, tangent in zip(outputs, found, strict=True):
-            pushed[i] = tangent
-    return results, pushed
+    outputs, inputs = [i for i, found in enumerate(sources) if found], sorted(set().union(*sources))
 
+    @tracing.standard_promotion()
+    def push(saved: Sequence[Any], tangents: Sequence[Any]) -> list[Any]:
+        def plain(*moving: Any) -> list[Any]:
+            given = dict(zip(inputs, moving, strict=True))
+            results = walker.evaluate(graph, [given.get(i, saved[i]) for i in range(len(graph.inputs))])
+            return [results[i] for i in outputs]
 
-def _with_pullback(
-    graph: Graph, inputs: list[int], outputs: list[int], saved: int, fuse: str | bool
-) -> FusedOp:
-    """`outputs` as a function of what was saved and of the `inputs` that move. Only its tangents are used."""
+        return jax.jvp(plain, [saved[i] for i in inputs], list(tangents))[1]
 
-    def plain(*args: Any) -> list[Any]:
-        given = dict(zip(inputs, args[saved:], strict=True))
-        results = walker.evaluate(graph, [given.get(i, args[i]) for i in range(len(graph.inputs))])
-        return [results[i] for i in outputs]
+    @tracing.standard_promotion()
+    def pull(saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
+        used = {i: c for i, c in zip(outputs, cotangents, strict=True) if c is not None}
+        reached = sorted(set().union(*(sources[i] for i in used)))
+        pullback = backward.pullback(graph, reached, list(used))
+        pulled = dict(zip(reached, call(pullback, *saved, *used.values(), fuse=params["fuse"]), strict=True))
+        return list(map(pulled.get, inputs))
 
-    def zeros(*args: Any) -> tuple[list[Any], tuple[()]]:
-        return [ad.zeros_like_aval(graph.outputs[i].aval) for i in outputs], ()
-
-    def pull(args: Sequence[Any], out: Any, residuals: Any, cotangents: Any, wanted: Any) -> list[Any]:
-        pullback = backward.pullback(graph, inputs, outputs)
-        return [None] * saved + call(pullback, *args[:saved], *cotangents, fuse=fuse)
-
-    return FusedOp(plain, zeros, pull)
+    saved = [*args, *(results[i] for i in backward.worth_saving(graph))]
+    pushed = linear(push, pull, saved, [tangents[i] for i in inputs]) if outputs else []
+    found = dict(zip(outputs, pushed, strict=True))
+    return results, [found.get(i, ad.Zero(jax.typeof(x).to_tangent_aval())) for i, x in enumerate(results)]
 
 
 def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, **_: Any) -> list[Any]:
-    def linear(unknown: dict[int, Any]) -> list[Any]:
+    def of_unknown(unknown: dict[int, Any]) -> list[Any]:
         return _plain(*(unknown.get(i, arg) for i, arg in enumerate(args)), jaxpr=jaxpr)
 
     types = {i: arg.aval for i, arg in enumerate(args) if ad.is_undefined_primal(arg)}
-    (pulled,) = jax.linear_transpose(linear, types)(list(map(ad.instantiate_zeros, cotangents)))
+    (pulled,) = jax.linear_transpose(of_unknown, types)(list(map(ad.instantiate_zeros, cotangents)))
     return [pulled.get(i) for i in range(len(args))]
 
 

@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from ampjax.core import tracing
+from ampjax.core import tracing, walker
 from ampjax.core.fused import FusedProduct
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.origin import Decision, Origin
-from ampjax.kernels import dispatch, grouping, launch, swapping, vocabulary
+from ampjax.kernels import dispatch, grouping, launch, neighbours, swapping, vocabulary
 from ampjax.kernels.group import Group
 from ampjax.kernels.tiling import Declined
 from ampjax.ops import kernel_call
@@ -37,7 +37,9 @@ def _switch_off_if_asked(node: Node, origin: Origin, context: Context) -> None:
         context.decisions.append(Decision("kernel", node.name, "XLA", "fusion is switched off here", origin))
 
 
-def _swap_groups(graph: Graph, outer: Origin | None, context: Context) -> None:
+def _swap_groups(graph: Graph, outer: Origin | None, context: Context, loop: Node | None = None) -> None:
+    """`loop` is the scan of which the graph is the body."""
+
     def origin_of(node: Node) -> Origin:
         return node.origin.within(outer)
 
@@ -45,36 +47,50 @@ def _swap_groups(graph: Graph, outer: Origin | None, context: Context) -> None:
         return node.primitive is not kernel_call.kernel_p and context.policy.at(origin_of(node)).fuses
 
     _open_macros(graph, wanted)
-    fuse, accepted = context.policy.fuse, []
-    for group in grouping.find(graph, wanted):
-        group.outputs = [value for member in group.members for value in member.node.outputs]
-        flat = vocabulary.flatten(group.graph())
-        names = Counter(node.name for node in flat.nodes if not vocabulary.is_view(node))
-        if names.total() < 2:
-            continue
+    graph.prune()
+    left = neighbours.updates(graph) | neighbours.epilogues(graph)
+    groups = grouping.find(graph, lambda node: node not in left and wanted(node))
+    operations = {group: _operations(group) for group in groups}
+    candidates = [group for group in groups if operations[group].total() > 1]
+    surroundings = neighbours.Neighbours(graph, candidates, _sliced(loop) if loop else ())
+    fuse, kernels = context.policy.fuse, set()
+    for group in candidates:
+        names = operations[group]
         try:
-            launch.prepare(flat, fuse)
+            launch.prepare(group.graph(), fuse)
+            surroundings.check(group, names)
         except Declined as declined:
             choice, reason = "XLA", str(declined)
         else:
-            choice, reason = (
-                f"kernel ({group.kind})",
-                f"{names.total()} operations in one pass over {group.domain}",
-            )
-            accepted.append(group)
+            choice = f"kernel ({group.kind})"
+            reason = f"{names.total()} operations in one pass over {group.domain}"
+            kernels.add(group)
         context.decisions.append(
             Decision("kernel", "+".join(names), choice, reason, origin_of(group.members[0].node))
         )
 
     def macro(group: Group) -> Macro:
-        return Macro("kernel", functools.partial(kernel_call.call, group.graph(), fuse=fuse))
+        if group in kernels:
+            return Macro("kernel", functools.partial(kernel_call.call, group.graph(), fuse=fuse))
+        body = group.graph()
+        return Macro("recomputed", lambda *args: walker.evaluate(body, args))
 
-    if accepted:
-        swapping.swap(graph, accepted, macro)
+    if kernels:
+        swapping.swap(graph, groups, kernels, macro)
     for node in graph.nodes:
         if node.primitive is not kernel_call.kernel_p:
             for body in node.bodies:
-                _swap_groups(body, origin_of(node), context)
+                _swap_groups(body, origin_of(node), context, node if node.name == "scan" else None)
+
+
+def _operations(group: Group) -> Counter[str]:
+    group.outputs = [value for member in group.members for value in member.node.outputs]
+    return Counter(n.name for n in vocabulary.flatten(group.graph()).nodes if not vocabulary.is_view(n))
+
+
+def _sliced(scan: Node) -> set[Value]:
+    (body,), consts, carry = scan.bodies, scan.params["num_consts"], scan.params["num_carry"]
+    return {*body.inputs[consts + carry :], *body.outputs[carry:]}
 
 
 def _open_macros(graph: Graph, wanted: Callable[[Node], bool]) -> None:
