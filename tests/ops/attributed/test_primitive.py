@@ -154,10 +154,34 @@ def test_layout_reaches_the_convolution(given):
 def test_a_sharded_batch(manual, use_mkldnn):
     mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
     fn, specs = functools.partial(fused, use_mkldnn=use_mkldnn), (P("data"), P(), P())
-    want = jax.jit(gradient(plain))(*ARGS) if manual else plain(*ARGS)
+    want = jax.jit(gradient(plain))(*ARGS)
     with jax.set_mesh(mesh):
-        fn = gradient(jax.shard_map(fn, in_specs=specs, out_specs=P("data"))) if manual else fn
+        fn = gradient(jax.shard_map(fn, in_specs=specs, out_specs=P("data")) if manual else fn)
         assert rel_error(jax.jit(fn)(*jax.device_put(ARGS, specs)), want) < 1e-5
+
+
+@pytest.mark.parametrize("axes", ["Auto", "Explicit"])
+@pytest.mark.parametrize("groups, pixels, taps", [(1, 4, 3), (1, 8, 3), (2, 8, 3), (4, 8, 3), (1, 4, 1)])
+def test_no_schedule_gathers_a_sharded_batch(groups, pixels, taps, axes):
+    mesh = jax.make_mesh((2,), ("data",), (jax.sharding.AxisType[axes],), devices=jax.devices("cpu")[:2])
+    args = draw.normal(6, 4, pixels, pixels), draw.normal(8, 4 // groups, taps, taps)
+
+    def step(**attributes):
+        conv = functools.partial(ops.conv2d, padding=1, groups=groups, **attributes)
+        return jax.jit(jax.grad(lambda x, w: jnp.square(conv(x, w)).sum(), (0, 1)))
+
+    want = step()(*args)
+    with jax.set_mesh(mesh):
+        args = jax.device_put(args, (P("data"), P()))
+        compiled = step(use_mkldnn=False).lower(*args).compile()
+        assert rel_error(compiled(*args), want) < 1e-5
+    assert "all-gather" not in compiled.as_text() and "convolution(" not in compiled.as_text()
+
+
+def test_results_that_ignore_the_mapped_operand_are_not_mapped():
+    x, ones = draw.normal(3, 2, 4), jnp.ones(4)
+    norm = jax.vmap(lambda x: tuple(ops.batch_norm(x, *[ones] * 4, is_test=True)), out_axes=(0, None, None))
+    assert [result.shape for result in norm(x)] == [(3, 2, 4), (4,), (4,)]
 
 
 @pytest.mark.parametrize("use_mkldnn", [True, False])

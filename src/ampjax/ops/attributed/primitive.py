@@ -130,8 +130,7 @@ def _batch(args: Sequence[Any], axes: Sequence[Any], *, attributes: Attributes, 
 op_p.def_impl(functools.partial(xla.apply_primitive, op_p))
 op_p.def_abstract_eval(lambda *_, attributes, jaxpr: jaxpr.out_avals)
 for _platform in (None, "cpu", "cuda"):
-    _run = functools.partial(schedules.run, _platform)
-    mlir.register_lowering(op_p, mlir.lower_fun(_run, multiple_results=True), platform=_platform)
+    mlir.register_lowering(op_p, functools.partial(schedules.lower, _platform), platform=_platform)
 ad.primitive_jvps[op_p] = _jvp
 ad.primitive_transposes[op_p] = _transpose
 batching.primitive_batchers[op_p] = _batch

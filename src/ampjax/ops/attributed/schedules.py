@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import mlir
 
 from ampjax import tuning
 from ampjax.core import devices, tracing, walker
@@ -53,7 +54,12 @@ SCHEDULES: dict[str, Callable[[Array, Array, dict[str, Any]], Array]] = {
 }
 
 
-def run(platform: str | None, *args: Any, attributes: Attributes, jaxpr: Any) -> Sequence[Any]:
+def lower(platform: str | None, context: Any, *args: Any, **params: Any) -> Any:
+    whole = getattr(context.module_context.axis_context, "num_devices", 1) == 1
+    return mlir.lower_fun(functools.partial(_run, platform, whole))(context, *args, **params)
+
+
+def _run(platform: str | None, whole: bool, *args: Any, attributes: Attributes, jaxpr: Any) -> Sequence[Any]:
     """An op's plain version, with each convolution on its schedule."""
     choosers = {"use_cudnn", "use_mkldnn", "exhaustive_search", "fuse_relu_before_depthwise_conv"}
     if platform is None or not (attributes.int8 or choosers.intersection(attributes.changed)):
@@ -64,10 +70,18 @@ def run(platform: str | None, *args: Any, attributes: Attributes, jaxpr: Any) ->
             return walker.evaluate(tracing.from_jaxpr(node.params["jaxpr"]), operands, step)
         if node.name != "conv_general_dilated" or not all(v.size for v in (*node.inputs, node.output)):
             return walker.bind(node, operands, step)
-        names = _candidates(node, attributes, platform)
+        # A loop over the images of a sharded batch would gather them.
+        names = [
+            name for name in _candidates(node, attributes, platform) if whole or name != "gemm, by image"
+        ]
         searches = attributes["exhaustive_search"] and devices.target().platform == _DEVICE_PLATFORM[platform]
         name = _search(node, attributes, names) if searches else names[0]
-        return [SCHEDULES[name](operands[0], operands[1], node.params)]
+        convolve = functools.partial(SCHEDULES[name], params=node.params | {"out_sharding": None})
+        if (sharding := node.output.aval.sharding).mesh.explicit_axes:  # XLA shards the steps in between.
+            convolve = jax.sharding.auto_axes(
+                convolve, axes=sharding.mesh.explicit_axes, out_sharding=sharding
+            )
+        return [convolve(*operands)]
 
     return walker.evaluate(tracing.from_jaxpr(jaxpr), args, step)
 
