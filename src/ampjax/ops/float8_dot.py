@@ -53,18 +53,13 @@ def float8_dot(
 ) -> jax.Array:
     """`dot_general`, with a result in `dtype`."""
     summed, batch = dimension_numbers
-    operands = list(map(summed_last, (lhs.values, rhs.values), summed, batch))
-    last = tuple(tuple(range(x.ndim - len(summed[0]), x.ndim)) for x in operands)
+    left, right = map(summed_last, (lhs.values, rhs.values), summed, batch)
+    last = [tuple(range(x.ndim - len(summed[0]), x.ndim)) for x in (left, right)]
     first = tuple(range(len(batch[0])))
     # By default tensor cores keep some 14 bits of a float8 sum: too few for a gradient's sum over tokens.
-    exact = FLOAT8_BACKWARD in (lhs.values.dtype, rhs.values.dtype)
-    product = lax.dot_general(
-        *operands,
-        (last, (first, first)),
-        "highest" if exact else None,
-        dtype,
-        out_sharding=params.get("out_sharding"),
-    )
+    precision = "highest" if FLOAT8_BACKWARD in (left.dtype, right.dtype) else None
+    numbers = (last[0], last[1]), (first, first)
+    product = lax.dot_general(left, right, numbers, precision, dtype, out_sharding=params.get("out_sharding"))
     # cuBLAS takes over one scalar factor, if it has the result's dtype. A power of two is exact in that.
     return product * jnp.asarray(lhs.factor * rhs.factor, dtype)
 

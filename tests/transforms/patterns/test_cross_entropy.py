@@ -154,6 +154,13 @@ def test_spelling(name, monkeypatch):
     check_both_positions(SPELLINGS[name], *data())
 
 
+@pytest.mark.parametrize("name", ["indexed", "by_hand", "trimmed_words", "einsum", "ensemble"])
+def test_spelling_in_the_exact_sweep(name, monkeypatch):
+    monkeypatch.setattr(token_head, "summarised", lambda *_: None)
+    step = jax.value_and_grad(SPELLINGS[name])
+    assert_close(*quickly(lambda *args: (swapped(step)(*args), step(*args)))(*data()))
+
+
 @pytest.mark.parametrize(
     "loss",
     [integer, functools.partial(gathered, mode="clip"), indexed, OF_LOGITS["one_hot"]],
@@ -163,6 +170,23 @@ def test_labels_out_of_range(loss):
     params, labels = data()
     labels[0] = [-1, -V, -V - 1, V, V + 5, 127, 2**31 - 1]
     check_both_positions(lambda p, y: loss(logits(p), y).sum(), params, labels)
+
+
+def test_learned_terms_of_a_loss_need_only_one_pass(monkeypatch):
+    forbid_the_exact_sweep(monkeypatch)
+    params, labels = data()
+    params |= {"t": Draws(1).uniform(1, 2, B, T, 1), "margin": 0.3, "classes": Draws(2).uniform(1, 2, V)}
+    labels[0, 0] = V
+
+    def loss(p, y):
+        hot = jax.nn.one_hot(y, V)
+        z = (logits(p) - p["margin"] * hot) / p["t"]
+        likely = jax.nn.softmax(z)
+        focal = -(hot * p["classes"] * (1 - likely) ** 2 * jnp.log(likely + 1e-9)).sum(-1)
+        unlikely = jnp.where(jnp.arange(V) != y[..., None], z - jax.nn.logsumexp(z, -1, keepdims=True), 0)
+        return (focal - 0.1 * unlikely.mean(-1)).mean()
+
+    check_both_positions(loss, params, labels)
 
 
 BEYOND_THE_LABEL = {
@@ -382,13 +406,10 @@ def test_a_large_vocabulary_needs_a_fraction_of_the_memory(monkeypatch, inside, 
     assert temporary(step) < 0.35 * temporary(jax.grad(loss))
 
 
-@pytest.mark.parametrize("branches", [1, 2])
-def test_no_matmul_is_repeated_or_run_in_vain(branches, monkeypatch):
+def test_no_matmul_is_repeated_or_run_in_vain():
     def matmuls(fn, *args):
-        return quickly(fn).lower(*args).compile().as_text().count(" dot(") / branches
+        return quickly(fn).lower(*args).compile().as_text().count(" dot(") / 2  # In each branch.
 
-    if branches == 1:
-        monkeypatch.setattr(token_head, "summarised", lambda *_: None)
     params, labels = data()
     fused = functools.partial(amp, level="O0", fuse=True)
     assert matmuls(fused(with_metrics), params, labels) == 1

@@ -235,7 +235,11 @@ class Rows:
                 raise NoMatch
         if any(map(self._is_words, layout)) and not large and self._counts_words(value):
             return self._positions(value, axes.labels_of(layout)[0])
-        return self._step("input", leaf=(value, layout), has_words=self._spans_words(layout))
+        view = self._program.views[value]
+        placed = frozenset(pair for pair in zip(view.axes, axes.signature(layout), strict=False) if pair[1])
+        return self._step(
+            "input", leaf=(value, layout), has_words=self._spans_words(layout), key=(view.term, placed)
+        )
 
     def _counts_words(self, value: Value) -> bool:
         known = None if is_float(value) else constants.constant(self._program, value)

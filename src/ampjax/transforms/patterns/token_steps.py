@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +24,7 @@ class Step:
     over: Label | None = None  # The words that it reduces or counts.
     layout: Layout | None = None  # The axes that a chunk must have, for one that names them.
     has_words: bool = False
+    key: Hashable = None  # Equal for leaves that hold the same numbers.
 
     def __post_init__(self) -> None:
         self.has_words |= not self.reduces and any(x.has_words for x in self.operands)

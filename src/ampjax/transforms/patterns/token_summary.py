@@ -112,7 +112,7 @@ class _Summary:
         if not self._label and step.leaf and not step.has_words:
             dtype = step.leaf[0].dtype
             self._label = step if jnp.issubdtype(dtype, jnp.integer) else None
-        return step is self._label
+        return self._label is not None and step.key == self._label.key
 
     def _set_scores(self, step: Step) -> None:
         if self._scores not in (None, step):
