@@ -29,7 +29,7 @@ from ampjax.transforms.precision.early_casts import cast_before_loop, gather_in_
 from ampjax.transforms.precision.forms import Form
 from ampjax.transforms.precision.plan import Plan
 from ampjax.transforms.precision.program import COPIES, F32, operand_positions, operands
-from ampjax.transforms.precision.storage import RETYPABLE_CALLS
+from ampjax.transforms.precision.storage import BF16, RETYPABLE_CALLS
 
 _GATHERS = frozenset(
     {"all_gather", "all_gather_invariant", "all_gather_reduced", "reshard", "sharding_constraint"}
@@ -79,8 +79,22 @@ class _Rewriter:
             if in_float32 and (dtype := self._only_read_in(node.output)) is not None:
                 gather = functools.partial(node.primitive.bind, **node.params)
                 node.primitive, node.params = Macro(node.name, gather_in_half(dtype, gather)), {}
+        self._cast_slices_before_remat()
         for value, dtype in self._stored.items():
             value.aval = value.aval.update(dtype=dtype, weak_type=False)
+
+    def _cast_slices_before_remat(self) -> None:
+        """remat's barrier would make XLA copy a scan's slice of the weights in float32, and then cast it."""
+        program = self._plan.program
+        for call in program.calls:
+            if call.name != "remat2" or not call.params["differentiated"] or not program.enclosing[call]:
+                continue
+            scan = program.enclosing[call][-1]
+            fixed = scan.params["num_consts"] + scan.params["num_carry"] if scan.name == "scan" else None
+            slices = set(scan.bodies[0].inputs[fixed:]) if fixed is not None else ()
+            for outside, inside in zip(call.inputs, call.bodies[0].inputs, strict=True):
+                if outside in slices and inside not in self._stored and self._only_read_in(inside) == BF16:
+                    self._traced[inside], self._stored[inside] = inside.aval, BF16
 
     def rewrite(self, graph: Graph, results: Sequence[Any] | None = None, call: Node | None = None) -> None:
         """Rewrites a graph so that it returns the types `results`, by default those it was traced with."""
@@ -119,7 +133,8 @@ class _Rewriter:
         if node.name in RETYPABLE_CALLS:
             inside = node.bodies[0].inputs
             types = [
-                v.aval if x in self._stored else t for v, t, x in zip(node.inputs, types, inside, strict=True)
+                t.update(dtype=x.dtype, weak_type=False) if x in self._stored else t
+                for t, x in zip(types, inside, strict=True)
             ]
         elif node in self._products:
             dtype = self._plan.program.policy[node].dtype
@@ -190,8 +205,7 @@ class _Rewriter:
         if value.dtype != F32 or value in plan.roles.cotangents or escapes or len(dtypes) != 1:
             return None
         narrowed = all(
-            node in self._products
-            and copies.intersection(node.inputs) <= set(operands(node))
+            node in self._products and copies.intersection(node.inputs) <= set(operands(node))
             for node in readers
         )
         return dtypes.pop() if narrowed else None

@@ -25,7 +25,7 @@ from ampjax.transforms.precision.overrides import UserChoices
 from ampjax.transforms.precision.program import COPIES, F32, LARGE, Program, is_inexact, operands
 from ampjax.transforms.precision.roles import Roles
 from ampjax.transforms.precision.sensitivity import Sensitivity
-from ampjax.transforms.precision.streams import stream_additions
+from ampjax.transforms.precision.streams import carried_streams, stream_additions
 
 BF16 = jnp.dtype("bfloat16")
 RETYPABLE_CALLS = frozenset({"scan", "remat2", ATTRIBUTED_OP})  # Half values may pass in and out.
@@ -55,6 +55,8 @@ class Storage:
         half_operands = [v for node in forms if self._takes_bfloat16(node) for v in operands(node)]
         for node in stream_additions(program, half_operands, self._may_round):
             self._run_in_half(node, BF16, "it adds to a residual stream")
+        for carry in carried_streams(program, self.half_ops):
+            self.stored.update(dict.fromkeys(carry, BF16))
         self._narrow_for_consumers(program.graph, set(program.graph.outputs))
         self._follow_inputs(program.graph)
 
@@ -234,7 +236,7 @@ def _is_given(program: Program, value: Value) -> bool:
 def _retypable(call: Node) -> tuple[list[tuple[Value, Value]], list[tuple[Value, Value]]]:
     """The last inputs and outputs of a call, which may be half, each paired with its counterpart.
 
-    A loop's constants and state stay float32, because their gradients are sums over iterations.
+    A loop's constants, and its state but for streams, stay float32: their gradients are sums over iterations.
     """
     if call.name not in RETYPABLE_CALLS:
         return [], []
