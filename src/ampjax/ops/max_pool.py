@@ -20,6 +20,7 @@ from jax import lax
 from ampjax.ops.fused import vary_alike
 
 _NOWHERE = np.int8(-1)
+_LABELS = 128
 _MOST_OVERLAPS = 9
 
 
@@ -35,7 +36,7 @@ class Window(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        return math.prod(self.sizes) <= np.iinfo(np.int8).max and math.prod(self.overlaps) <= _MOST_OVERLAPS
+        return math.prod(self.sizes) <= _LABELS // 2 and math.prod(self.overlaps) <= _MOST_OVERLAPS
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -50,10 +51,12 @@ def with_winners(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
 
     def first_largest(a: Sequence[jax.Array], b: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
         first, second = a[0].view(x.dtype), b[0].view(x.dtype)
-        stays = (b[1] == _NOWHERE) | ((a[1] != _NOWHERE) & (first >= second))
+        earlier = (b[1] - a[1]) & np.int8(_LABELS - 1) < _LABELS // 2  # XLA may visit them in any order.
+        better = (first > second) | ((first == second) & earlier)
+        stays = (b[1] == _NOWHERE) | ((a[1] != _NOWHERE) & better)
         return lax.max(first, second).view(bits), lax.select(stays, a[1], b[1])
 
-    labels = _labels([lax.broadcasted_iota(jnp.int32, x.shape, axis) for axis in range(x.ndim)], window)
+    labels = _labels(x.shape, window)
     start = np.array(-np.inf, x.dtype).view(bits), _NOWHERE
     pooled, winners = lax.reduce_window(
         tuple(vary_alike(x.view(bits), labels)), start, first_largest, *window
@@ -73,7 +76,7 @@ max_pool.defjvp(lambda window, x, dx: jax.jvp(lambda x: with_winners(x, window)[
 
 def spread(g: jax.Array, winners: jax.Array, window: Window, shape: Sequence[int]) -> jax.Array:
     """Gives the cotangent of each window to its winner, in an array of that shape."""
-    labels = _labels([lax.broadcasted_iota(jnp.int32, shape, axis) for axis in range(len(shape))], window)
+    labels = _labels(shape, window)
     terms = []
     for back in itertools.product(*map(range, window.overlaps)):
         # Element i lies in window (i + low padding) // stride - back, if that one reaches so far.
@@ -85,12 +88,12 @@ def spread(g: jax.Array, winners: jax.Array, window: Window, shape: Sequence[int
     return functools.reduce(jnp.add, terms)
 
 
-def _labels(indices: Sequence[jax.Array], window: Window) -> jax.Array:
-    """A number for each element that no other in a window with it has."""
-    label = jnp.zeros_like(indices[0])
-    for index, size in zip(indices, window.sizes, strict=True):
-        label = label * size + lax.rem(index, np.int32(size)) if size > 1 else label
-    return label.astype(jnp.int8)
+def _labels(shape: Sequence[int], window: Window) -> jax.Array:
+    """A number for each element. Within any window they count up by one, and wrap round."""
+    label = jnp.zeros(shape, jnp.int32)
+    for axis, size in enumerate(window.sizes):
+        label = label * size + lax.broadcasted_iota(jnp.int32, shape, axis) if size > 1 else label
+    return (label & (_LABELS - 1)).astype(jnp.int8)
 
 
 def _repeated(

@@ -19,8 +19,11 @@ def apply(plan: Plan, context: Context) -> None:
 
 
 def _rewrite(graph: Graph, outer: Origin | None, plan: Plan, context: Context) -> None:
+    def fuses(node: Node) -> bool:
+        return context.policy.at(node.origin.within(outer)).fuses
+
     def may_change(node: Node) -> bool:
-        return node not in plan.user.wide and context.policy.at(node.origin.within(outer)).fuses
+        return node not in plan.user.wide and fuses(node)
 
     def is_rounded(value: Value) -> bool:
         return value in plan.storage.stored or value.op == "half_product"
@@ -33,14 +36,14 @@ def _rewrite(graph: Graph, outer: Origin | None, plan: Plan, context: Context) -
     for node in graph.nodes:
         for body in node.bodies:
             _rewrite(body, node.origin.within(outer), plan, context)
-    for pool in pooling.rewrite(graph, may_change):
+    for pool in pooling.rewrite(graph, fuses):
         record("max_pool", "its gradient reads one byte for each window", pool)
     algebra = Algebra(graph, may_change, lambda node: node.origin.within(outer).backward)
     if found := moments.find(algebra, is_rounded, plan.roles.activations.__contains__):
         differentiated = found[0].sums[0].node.origin.within(outer).differentiated
         for norm in norms.rewrite(graph, algebra, found, differentiated):
-            reason = "its sums come from two moments, found in one pass"
+            reason = f"its sums follow from two moments over axes {sorted(norm.axes)}, found in one pass"
             if isinstance(norm, NarrowNorm):
                 reason = "its moments follow from its 1 x 1 convolution's input, so it folds into the weights"
-            record("batch_norm" if 0 in norm.axes else "group_norm", reason, norm.sums[0].node)
+            record("norm", reason, norm.sums[0].node)
     rectifiers.absorb(graph)

@@ -59,6 +59,7 @@ class Sum(NamedTuple):
     node: Node
     form: Form
     axes: frozenset[int]  # Those of the frame that it sums over whole, with constant coefficients.
+    backward: bool
 
 
 def factors(form: Form) -> tuple[Affine, ...]:
@@ -98,7 +99,7 @@ class Algebra:
         axes = axes.difference(*(factor.varies for factor in factors(form)))
         # XLA already finds sums along rows, as in a layer norm, within the pass that uses them.
         if frames.count(frame, axes) >= FEWEST_SUMMED and axes != {len(frame) - 1}:
-            self.sums.append(Sum(node, form, axes))
+            self.sums.append(Sum(node, form, axes, self._is_backward(node)))
             if isinstance(form, Bilinear):
                 a, b = form.left.arrays, form.right.arrays
                 (self._squared if a == b else self._cotangents).update(a + b)
@@ -217,7 +218,7 @@ _RULES: dict[str, Callable[[Algebra, Node], Form | None]] = {
 
 
 def _is_large(value: Value) -> bool:
-    return len(value.shape) > 2 and all(isinstance(n, int) for n in value.shape) and value.size >= LARGE
+    return len(value.shape) > 2 and value.size >= LARGE and frames.may_reshape(value)
 
 
 def _before_rounding(value: Value) -> Value | None:

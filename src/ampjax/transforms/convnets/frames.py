@@ -16,6 +16,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from ampjax.core.graph import Value
+
 Shape = tuple[int, ...]
 
 
@@ -60,6 +62,11 @@ def finished_sum(partial: jax.Array, frame: Shape, shape: Shape, axes: Shape) ->
     partial = partial.reshape([1 if partial.shape[b] == 1 else size for size, _, b in split])
     total = lax.reduce_sum(partial, [i for i, (_, a, _) in enumerate(split) if a in axes])
     return total.reshape([size for axis, size in enumerate(shape) if axis not in axes])
+
+
+def may_reshape(value: Value) -> bool:
+    """Whether its sizes are known, and it is split over no explicit mesh axis."""
+    return all(isinstance(n, int) and n for n in value.shape) and not any(value.aval.sharding.spec)
 
 
 def count(frame: Shape, axes: Iterable[int]) -> int:

@@ -82,7 +82,9 @@ def find(
     algebra: Algebra, is_rounded: Callable[[Value], bool], is_activation: Callable[[Value], bool]
 ) -> list[Norm]:
     """A variance is taken in one pass only if it was written so, or if `y` has the larger error anyway."""
-    averaged = {s.form.arrays[0] for s in algebra.sums if isinstance(s.form, Affine) and s.form.arrays}
+    averaged = {
+        y for s in algebra.sums if isinstance(s.form, Affine) and not s.backward for y in s.form.arrays
+    }
     norms: dict[Value, Norm] = {}
     inexact = set()
     products = [

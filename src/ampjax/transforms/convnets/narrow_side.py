@@ -20,7 +20,7 @@ from ampjax.core.graph import Node, Value
 from ampjax.ops import pointwise_conv
 from ampjax.ops.pointwise_conv import BF16
 from ampjax.transforms.convnets.affine import Affine
-from ampjax.transforms.convnets.frames import Shape
+from ampjax.transforms.convnets.frames import Shape, may_reshape
 from ampjax.transforms.convnets.lazy import Expression, Lazy
 from ampjax.transforms.convnets.moments import Norm, not_negative
 from ampjax.transforms.precision.program import F32
@@ -53,7 +53,7 @@ class NarrowNorm(Norm):
     @staticmethod
     def pays_for(norm: Norm) -> bool:
         conv = norm.y.node
-        if not (conv and _is_pointwise(conv) and norm.y.dtype == BF16 and norm.y.size):
+        if not (conv and _is_pointwise(conv) and norm.y.dtype == BF16):
             return False
         params, (x, _) = _convolution(conv), conv.inputs
         image, _, result = params["dimension_numbers"]
@@ -63,8 +63,13 @@ class NarrowNorm(Norm):
         narrow, wide = x.shape[image[1]], norm.y.shape[image[1]]
         per_channel = norm.count * wide == norm.y.size
         pays = wide >= 2 * narrow and norm.count >= _FEWEST_PIXELS_PER_CHANNEL * narrow
-        sharded = any(any(v.aval.sharding.spec) for v in conv.inputs)
-        return plain and per_channel and image[1] not in norm.axes and pays and not sharded
+        return (
+            plain
+            and per_channel
+            and image[1] not in norm.axes
+            and pays
+            and all(map(may_reshape, conv.inputs))
+        )
 
     def mean(self, array: Value) -> Expression:
         if array is not self.y:

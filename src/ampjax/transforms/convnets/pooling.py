@@ -8,7 +8,10 @@ from ampjax.core.graph import Graph, Node, Value
 from ampjax.ops import max_pool
 from ampjax.ops.max_pool import Window
 from ampjax.transforms.convnets import lazy
+from ampjax.transforms.convnets.frames import may_reshape
 from ampjax.transforms.convnets.lazy import Expression, Lazy
+
+_FLOATS = "float32", "bfloat16", "float16"
 
 
 def rewrite(graph: Graph, may_change: Callable[[Node], bool]) -> list[Node]:
@@ -38,6 +41,6 @@ def _window(node: Node) -> Window | None:
     params, x = node.params, node.inputs[-1]
     window = Window(params["window_dimensions"], params["window_strides"], params["padding"])
     dilated = {*params.get("base_dilation", ()), *params.get("window_dilation", ())} - {1}
-    plain = all(isinstance(n, int) and n for n in (*x.shape, *node.output.shape)) and x.dtype.itemsize <= 4
+    plain = all(map(may_reshape, (*node.inputs, node.output))) and x.dtype.name in _FLOATS
     padded = all(low >= 0 and high >= 0 for low, high in window.padding)
-    return window if plain and padded and not dilated and window.is_small and x.dtype.kind != "i" else None
+    return window if plain and padded and not dilated and window.is_small else None

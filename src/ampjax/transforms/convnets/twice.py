@@ -48,8 +48,8 @@ def arrange(norm: Norm, g: Value, forward: Mapping[Value, Affine]) -> None:
 
 
 def longest_run(norm: Norm) -> Run | None:
-    shape, spec = norm.y.shape, norm.y.aval.sharding.spec
-    axes = [axis for axis in norm.axes if 0 < axis < len(shape) - 1 and not spec[axis]]
+    shape = norm.y.shape
+    axes = norm.axes - {0, len(shape) - 1}  # The batch may be sharded, and the last axis is read in order.
     return max(((n, axis) for axis in axes for n in _RUNS if shape[axis] % n == 0), default=None)
 
 
