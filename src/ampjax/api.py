@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import difflib
 import functools
-import gc
 import inspect
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import jax
@@ -17,7 +15,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from ampjax import modules
-from ampjax.core.tracing import from_jaxpr
+from ampjax.core.tracing import collector_paused, from_jaxpr
 from ampjax.globs import parse_globs
 from ampjax.policy import Level, OpLists, Ops, Overrides, Policy, half_dtype, one_of
 from ampjax.transforms import pipeline
@@ -217,25 +215,13 @@ class Recipe:
 
         only_args, only_kwargs = jax.tree.unflatten(structure, [x if _is_traced(x) else None for x in leaves])
         jaxpr, shapes = jax.make_jaxpr(on_arrays, return_shape=True)(*only_args, **only_kwargs)
-        with _collector_paused():
+        with collector_paused():
             graph = from_jaxpr(jaxpr)
             context.paths.update(zip(graph.inputs, paths, strict=True))
             context.results = [keys for keys, _ in jax.tree.leaves_with_path(shapes)]
             results = self.run(graph, context, arrays)
             del graph, jaxpr  # So that the next collection frees them, and does not promote them.
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """The passes make many small objects, for which Python would search its whole heap again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def _is_traced(x: Any) -> bool:

@@ -1,3 +1,4 @@
+import functools
 import inspect
 import linecache
 
@@ -8,6 +9,8 @@ import pytest
 from flax import nnx
 
 from ampjax import amp_jit, check, compare
+from ampjax.core.tracing import trace
+from ampjax.report.probes import weight_by_weight
 from ampjax.report.remedy import smallest
 from tests.support import TRUE_ROUNDING, Draws, half_share, rel_error
 from tests.transforms.precision.field_cases import CASES
@@ -110,3 +113,25 @@ def test_it_sees_inside_a_nested_decorator():
     report = check(amp_jit(lambda x, w: inner(300 * x, w) @ w), X, W)
     assert "float16 ends at" in report.findings[0].detail
     assert jnp.isfinite(report.fixed(X, W)).all()
+
+
+def test_an_optimizer_holds_a_few_weights_at_a_time():
+    weights, optimizer = [W] * 20, optax.adamw(1e-3)
+
+    def step(ws, state):
+        grads = jax.grad(lambda ws: functools.reduce(lambda x, w: jnp.tanh(x @ w), ws, X).sum())(ws)
+        updates, state = optimizer.update(grads, state, ws)
+        return optax.apply_updates(ws, updates), state
+
+    graph, _ = trace(step, weights, optimizer.init(weights))
+
+    def most_held(nodes):
+        last = {v: node for node in nodes for v in (*node.outputs, *node.inputs)}
+        held, most = set(), 0
+        for node in nodes:
+            assert all(v in held for v in node.inputs if v.node)
+            held = {v for v in (*held, *node.outputs) if last[v] is not node}
+            most = max(most, sum(v.shape == W.shape for v in held))
+        return most
+
+    assert most_held(weight_by_weight(graph)) <= 6 < 2 * len(weights) <= most_held(graph.nodes)

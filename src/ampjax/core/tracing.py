@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -34,6 +35,18 @@ def standard_promotion() -> Iterator[None]:
     """Round ampjax's own JAX code, to which the user's strict promotion settings do not apply."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """The passes make many small objects, for which Python would search its whole heap again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def trace(fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:

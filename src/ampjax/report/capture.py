@@ -34,7 +34,7 @@ class Captured:
         paths = dict(zip(graph.inputs, self.paths, strict=True))
         return graph, Context(dataclasses.replace(self.policy, **options), paths)
 
-    @property
+    @functools.cached_property
     def has_backward_pass(self) -> bool:
         return any(origin.backward for _, origin in from_jaxpr(self.jaxpr).walk())
 

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ampjax.core.origin import Decision
+from ampjax.core.tracing import collector_paused
 from ampjax.policy import Policy, user_scopes
 from ampjax.report.capture import capture, recipe_of
 from ampjax.report.render import Bars, Rendered, Table, short
-from ampjax.report.residuals import saved_bytes, with_backward_pass
+from ampjax.report.residuals import as_emitted, saved_bytes, with_backward_pass
 from ampjax.transforms import pipeline
 
 _MOST_ROWS = 40
@@ -32,11 +33,15 @@ def explain(fn: Any, /, *args: Any, **kwargs: Any) -> Report:
     """
     recipe, given = recipe_of(fn, args, "explain")
     captured = capture(recipe, given, kwargs)
-    original, _ = captured.fresh()
-    graph, context = captured.fresh(may_measure=False)
-    pipeline.rewrite(graph, context)
-    steps = [g if captured.has_backward_pass else with_backward_pass(g) for g in (original, graph)]
-    saved = (saved_bytes(steps[0]), saved_bytes(steps[1])) if steps[0] and steps[1] else None
+    with collector_paused():
+        original, _ = captured.fresh()
+        graph, context = captured.fresh(may_measure=False)
+        pipeline.rewrite(graph, context)
+        if captured.has_backward_pass:
+            saved: Any = saved_bytes(original), saved_bytes(as_emitted(graph))
+        else:
+            before, after = with_backward_pass(original), with_backward_pass(graph)
+            saved = (saved_bytes(before), saved_bytes(after)) if before and after else None
     return Report(getattr(fn, "__name__", type(recipe.fn).__name__), context.policy, context.decisions, saved)
 
 

@@ -78,7 +78,7 @@ class Run:
             # Outputs are dropped once probed, like any other value: gradients are as large as the model.
             self._results: dict[Value, Probe | None] = dict.fromkeys(graph.outputs)
             given = [v for v in graph.outputs if v.node is None]
-            passed = evaluate(Graph(graph.inputs, graph.nodes, given), own, self._step)
+            passed = evaluate(Graph(graph.inputs, weight_by_weight(graph), given), own, self._step)
             self._record_results(given, passed)
         self.outputs: list[Any] = [self._results[v] for v in graph.outputs]
 
@@ -134,6 +134,24 @@ class Run:
             ys.append(results[carried:])
         stacks = zip(zip(*ys[::direction], strict=True), node.outputs[carried:], strict=True)
         return [*carry, *(_stack(steps, value) for steps, value in stacks)]
+
+
+def weight_by_weight(graph: Graph) -> list[Node]:
+    """The nodes, reordered so that each weight is updated as soon as its gradient is known.
+
+    An optimizer takes each of its steps for the whole tree, which op by op holds several copies of the model.
+    """
+    _, followers = graph.dependencies()
+    nodes, outputs = graph.nodes, set(graph.outputs)
+    turn = [-1] * len(nodes)  # The last node of the backward pass that each one waits for.
+    for i, node in enumerate(nodes):
+        turn[i] = i if node.origin.backward else turn[i]
+        for j in followers[i]:
+            turn[j] = max(turn[j], turn[i])
+    for i in reversed(range(len(nodes))):  # What gives no result waits until it is needed.
+        if followers[i] and outputs.isdisjoint(nodes[i].outputs):
+            turn[i] = min(turn[j] for j in followers[i])
+    return [nodes[i] for i in sorted(range(len(nodes)), key=turn.__getitem__)]
 
 
 def _stack(steps: Sequence[Any], value: Value) -> Any:

@@ -44,9 +44,13 @@ def _cotangent(x: jax.Array) -> jax.Array:
         return jnp.zeros_like(x) + noise / max(x.size, 1)
 
 
-def saved_bytes(graph: Graph) -> int:
+def as_emitted(graph: Graph) -> Graph:
+    """The graph with its macros spelled out."""
+    return trace(lambda *args: evaluate(graph, args), *(v.aval for v in graph.inputs))[0]
+
+
+def saved_bytes(emitted: Graph) -> int:
     """Elementwise results count only if a matmul or a call reads them: XLA redoes the rest in its fusions."""
-    emitted, _ = trace(lambda *args: evaluate(graph, args), *(v.aval for v in graph.inputs))
     later = {node for node in emitted.nodes if "transpose" in node.origin.transforms}
     users = emitted.users()
     pending = list(dict.fromkeys(v for node in emitted.nodes if node in later for v in node.inputs))
