@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import checkify
+from jax.experimental import checkify, jet
 
-from ampjax import Level, amp, amp_jit
+from ampjax import Level, amp, amp_jit, amp_scope, ops
 from tests.support import Draws, operand_dtypes, rel_error
 
 X, W = jnp.asarray(Draws(0).normal(128, 32)), jnp.asarray(Draws(1).weight(32, 32))
@@ -145,6 +145,36 @@ def test_it_works_under_other_transforms(name, dtype, tolerance):
     mixed = POSITIONS[name](amp_jit(net, level="O2", dtype=dtype))
     assert 0 < rel_error(jax.jit(mixed)(X, W), jax.jit(POSITIONS[name](net))(X, W)) < tolerance
     assert set(operand_dtypes(mixed, X, W)) == {dtype}
+
+
+@pytest.mark.parametrize("fn", [jnp.matmul, ops.matmul, jax.grad(lambda x, w: (x @ w).std())])
+def test_checkify_outside_sees_a_matmul_and_changes_nothing(fn):
+    mixed = amp_jit(fn, level="O2")
+    checked = checkify.checkify(mixed, checkify.all_checks)
+    error, result = checked(X, W)
+    assert error.get() is None and rel_error(result, mixed(X, W)) < 1e-6
+    assert "dot_general" in checked(X * jnp.inf, W)[0].get()
+
+
+def test_a_checked_function_keeps_its_scaled_derivative():
+    checked = checkify.checkify(amp(jnp.matmul, dtype="float16"), checkify.float_checks)
+    got, want = (
+        jax.grad(lambda w, f=f: 1e-12 * f(X, w).sum())(W) for f in (lambda *a: checked(*a)[1], jnp.matmul)
+    )
+    assert rel_error(got, want) < 4e-3
+
+
+@pytest.mark.parametrize("decorator", [amp, amp_jit])
+def test_jet_outside_says_what_to_do_and_both_ways_work(decorator):
+    def taylor(fn):
+        return lambda x: jet.jet(lambda x: fn(x, W), (x,), ([x, x],))
+
+    with pytest.raises(NotImplementedError, match=r"such as jet.*inside the decorator.*amp_scope\('O0'\)"):
+        taylor(decorator(net))(X)
+    want = jax.jit(taylor(net))(X)
+    assert 0 < rel_error(jax.jit(decorator(taylor(net)))(X), want) < 3e-2
+    with amp_scope("O0"):
+        assert rel_error(jax.jit(taylor(decorator(net)))(X), want) < 1e-6
 
 
 def test_a_linear_function_can_be_transposed():

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ampjax import amp, amp_jit
-from tests.support import Draws, in_two_processes, op_types, rel_error
+from tests.support import Draws, decisions, in_two_processes, op_types, rel_error
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
 
@@ -52,6 +52,29 @@ def test_automatic_axes(name, fuse):
     assert gathers(mixed) <= gathers(plain)
     for got, want in zip(*(jax.tree.leaves(f(*args)) for f in (mixed, plain)), strict=True):
         assert got.sharding.is_equivalent_to(want.sharding, want.ndim)
+
+
+@pytest.mark.parametrize("name", SPECS)
+def test_explicit_axes(name):
+    def typed(params, x, labels):
+        if name == "fully sharded":
+            params = jax.reshard(params, P())
+        q, k, v = (jnp.einsum("btd,dhe->bhte", jax.nn.standardize(x), w) for w in params["qkv"])
+        mixed = jax.nn.softmax(q @ k.mT / 4) @ v
+        x += jnp.einsum("bhte,hed->btd", mixed, params["out"], out_sharding=P("data"))
+        return -(jax.nn.log_softmax(x @ params["head"]) * jax.nn.one_hot(labels, 256)).sum(-1).mean()
+
+    step = jax.value_and_grad(typed)
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        args = jax.device_put((PARAMS, X, LABELS), (SPECS[name], P("data"), P("data")))
+        mixed = amp_jit(step, level="O2", fuse=True)
+        assert [d.op for d in decisions(mixed, *args) if d.choice == "fused"] == [
+            "attention",
+            "cross_entropy",
+        ]
+        plain, mixed = (f.lower(*args).compile() for f in (jax.jit(step), mixed))
+        assert rel_error(mixed(*args), plain(*args)) < 3e-2
+    assert gathers(mixed) <= gathers(plain) and mixed.out_info == plain.out_info
 
 
 @pytest.mark.parametrize("outside", [False, True])

@@ -1,6 +1,7 @@
 import cProfile
 import functools
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from ampjax.core import tracing
 from ampjax.policy import Level, Policy, amp_scope
 from ampjax.transforms import patterns
 from ampjax.transforms.context import Context
+from ampjax.transforms.patterns import proof, swap
 from ampjax.transforms.patterns.match import Match, Pattern
 from tests.transforms.patterns.swapping import Swapped, T, assert_close, normal, quickly, with_gradients
 
@@ -250,6 +252,20 @@ def test_a_pattern_may_splice_plain_jax():
 
     swapped = Swapped(lambda x: jnp.log(jnp.exp(x)), [Pattern("log of exp", frozenset({"log"}), match)])
     assert swapped(jnp.float32(1000)) == 1000
+
+
+def test_equal_layers_share_a_proof_and_a_trace_and_others_do_not(monkeypatch):
+    def net(w, x):
+        for scale in 2.0, 2.0, 2.0, 3.0:
+            x += jax.nn.softmax(x @ w @ x.mT * scale) @ jnp.sin(x)
+        return x
+
+    spies = [mock.Mock(wraps=fn, spec=[]) for fn in (proof._vjp, swap._run_pullback)]
+    monkeypatch.setattr(proof, "_vjp", lambda *args: spies[0](*args))
+    monkeypatch.setattr(swap, "_run_pullback", lambda *args: spies[1](*args))
+    swapped = Swapped(with_gradients(net))
+    assert_close(quickly(swapped)(W[0] / 8, X), quickly(with_gradients(net))(W[0] / 8, X), 1e-4)
+    assert swapped.count("attention_pullback") == 4 and [spy.call_count for spy in spies] == [2, 2]
 
 
 def test_work_grows_linearly_with_depth():
