@@ -13,6 +13,7 @@ from jax.extend.core import Literal
 
 from ampjax.core import compat
 from ampjax.core.graph import CallPrimitive, Graph, Node, Value
+from ampjax.core.keys import Identity
 from ampjax.core.origin import Origin
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
@@ -62,14 +63,29 @@ def from_jaxpr(jaxpr: Any, library_call: Origin | None = None) -> Graph:
     return Graph(inputs, nodes, _inline(jaxpr, inputs, nodes, None, library_call))
 
 
-def splice(fn: Callable[..., Any], inputs: Sequence[Value], origin: Origin, nodes: list[Node]) -> list[Value]:
-    """Appends to `nodes` what `fn` does to `inputs`, as if written at `origin`. Returns its results."""
+def splice(
+    fn: Callable[..., Any],
+    inputs: Sequence[Value],
+    origin: Origin,
+    nodes: list[Node],
+    traces: dict | None = None,
+) -> list[Value]:
+    """Appends to `nodes` what `fn` does to `inputs`, as if written at `origin`. Returns its results.
+
+    A pass that splices the same functions many times keeps one dictionary of `traces` for them.
+    """
+    traces = {} if traces is None else traces
+    if (key := (Identity(fn), origin.context, *(v.aval for v in inputs))) not in traces:
+        traces[key] = _trace_at(fn, inputs, origin)
+    return _inline(traces[key], inputs, nodes, origin, origin)
+
+
+def _trace_at(fn: Callable[..., Any], inputs: Sequence[Value], origin: Origin) -> Any:
     arrays = [v.aval for v in inputs if v.dtype is not None]
     varying = {axis: x.sharding.mesh.shape[axis] for x in arrays for axis in x.manual_axis_type.varying}
     in_shard_map = compat.manual_axes(tuple(varying.items()), True) if varying else contextlib.nullcontext()
     with origin.context.manager, in_shard_map:
-        jaxpr = jax.make_jaxpr(fn)(*(v.aval for v in inputs))
-    return _inline(jaxpr, inputs, nodes, origin, origin)
+        return jax.make_jaxpr(fn)(*(v.aval for v in inputs))
 
 
 def _inline(

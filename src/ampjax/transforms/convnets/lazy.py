@@ -29,7 +29,8 @@ def replace(graph: Graph, new: dict[Value, Expression]) -> None:
     nodes: list[Node] = []
     made: dict[Expression, Value] = {}
     calls: dict[tuple[Any, ...], list[Value]] = {}
-    bound = functools.cache(lambda fn, static: functools.partial(fn, **dict(static)))  # JAX caches its trace.
+    traces: dict[Any, Any] = {}
+    bound = functools.cache(lambda fn, static: functools.partial(fn, **dict(static)))  # One trace for each.
 
     def emit(x: Expression, at: Node) -> Value:
         if isinstance(x, Lazy) and isinstance(x.fn, Macro) and x not in made:
@@ -41,7 +42,7 @@ def replace(graph: Graph, new: dict[Value, Expression]) -> None:
             fn, args = bound(x.fn, x.static), [emit(arg, at) for arg in x.args]
             if (fn, *args) not in calls:
                 with tracing_at(at.origin, args):
-                    calls[fn, *args] = tracing.splice(fn, args, at.origin, nodes)
+                    calls[fn, *args] = tracing.splice(fn, args, at.origin, nodes, traces)
             made[x] = calls[fn, *args][x.index]
         return made.get(x, x)  # type: ignore[arg-type]
 

@@ -75,6 +75,7 @@ class Swap:
         self._program, self._name, self._match = program, name, match
         self._saves = bool(proved)
         self._likely_dtype = None if policy.level == Level.O0 else policy.dtype
+        self._op = match.op and functools.cache(match.op)
         self._traces = program.cache.setdefault(_traced_once, {})
         self._forwards: list[tuple[Place, Node]] = []
         view = program.views[match.output]
@@ -237,7 +238,7 @@ class Swap:
         return value
 
     def _runner(self, run: Callable[..., Any], *static: Hashable) -> Callable[..., list[jax.Array]]:
-        return functools.partial(_traced_once, self._traces, run, self._match.op, static)
+        return functools.partial(_traced_once, self._traces, run, self._op, static)
 
     def _macro(
         self,
