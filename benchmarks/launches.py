@@ -121,7 +121,7 @@ def _launch(op: Instruction, fused: list[Instruction], count: int) -> Launch:
     target = op.attribute(r'custom_call_target="([^"]*)"')
     operands = list(dict.fromkeys(op.operands))
     inputs, results = [x.results[0] for x in operands if x.results], op.results
-    kind, flops = "other", 0.0
+    kind, flops = "conv" if "ampjax_projection" in op.attributes and target else "other", 0.0
     if target.startswith("__cu"):
         results = results[:-1]  # The last is the library's workspace.
         kind, flops = _arithmetic(op, target)

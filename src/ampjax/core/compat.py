@@ -63,3 +63,8 @@ SCAN_HOISTS_INVARIANTS = jax.__version_info__ < (0, 12)
 
 # The parameters that JAX's cuDNN attention primitives gained in 0.12.
 CUDNN_ATTENTION_DEFAULTS = {} if jax.__version_info__ < (0, 12) else {"score_mod": None}
+
+
+def opaque_index(index: jax.Array) -> jax.Array:
+    """A scalar in a Mosaic kernel, hidden from LLVM's analyses. 0.10 cannot hide one."""
+    return jax.lax.optimization_barrier(index) if jax.__version_info__ >= (0, 11) else index

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 
 from ampjax.core import devices
+from ampjax.core.graph import Value
 from ampjax.kernels import tiling
 from ampjax.kernels.group import Group, Kind
 from ampjax.kernels.tiling import Declined
@@ -24,14 +26,20 @@ def may_use_kernels(fuse: str | bool) -> bool:
     return bool(EARNED) if fuse == "auto" else bool(fuse)
 
 
+def has_earned(kind: Kind, inputs: Iterable[Value], fuse: str | bool) -> bool:
+    largest = max((value.size * value.dtype.itemsize for value in inputs), default=0)
+    return fuse != "auto" or largest >= EARNED.get(kind, math.inf)
+
+
 def check(group: Group, fuse: str | bool = True) -> None:
     """Raises `Declined` if a flattened group is to have no kernel."""
     check_device()
     values = [value for member in group.members for value in (*member.node.inputs, *member.node.outputs)]
     if any(_is_partitioned(value.aval) for value in values):
         raise Declined("XLA would gather a kernel's operands from the mesh; use it inside shard_map")
-    tensors = [TensorDescriptor(stored_dtype(v.dtype), v.shape) for v in values]
-    check_tensors(group.kind, tensors, fuse)
+    check_tensors([TensorDescriptor(stored_dtype(v.dtype), v.shape) for v in values])
+    if not has_earned(group.kind, group.inputs, fuse):
+        raise Declined("this kernel has not been shown to beat XLA at this size; fuse=True uses it anyway")
     tiling.choose(group)
 
 
@@ -40,14 +48,12 @@ def stored_dtype(dtype: Any) -> Any:
     return jnp.int8 if dtype == jnp.bool else dtype
 
 
-def check_tensors(kind: Kind, tensors: Sequence[TensorDescriptor], fuse: str | bool) -> None:
+def check_tensors(tensors: Sequence[TensorDescriptor]) -> None:
     for tensor in tensors:
         if not 0 < tensor.size <= _MAX_ELEMENTS:
             raise Declined(
                 f"an array of shape {tensor.dims} is {'too large to index' if tensor.size else 'empty'}"
             )
-    if fuse == "auto" and (kind not in EARNED or max(tensor.nbytes for tensor in tensors) < EARNED[kind]):
-        raise Declined("this kernel has not been shown to beat XLA at this size; fuse=True uses it anyway")
 
 
 def check_device() -> None:

@@ -29,6 +29,7 @@ class Kind(enum.StrEnum):
     ROWS = "row reductions"
     COLUMNS = "column reductions"
     ROWS_AND_COLUMNS = "row and column reductions"
+    PROJECTION = "1x1 convolution"  # No group has this kind: it joins two of them.
 
 
 class Member(NamedTuple):

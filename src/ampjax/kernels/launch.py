@@ -7,7 +7,7 @@ from typing import Any
 
 from ampjax.core import walker
 from ampjax.core.graph import Graph, Macro
-from ampjax.kernels import dispatch, grouping, swapping, tiling, vocabulary
+from ampjax.kernels import dispatch, grouping, projections, swapping, tiling, vocabulary
 from ampjax.kernels.formula import Formula
 from ampjax.kernels.group import Group
 
@@ -35,11 +35,13 @@ def run(
 ) -> list[Any]:
     """Raises `Declined` before it runs anything."""
     flat, groups = prepare(graph, fuse)
-    from ampjax.kernels.mosaic import Kernel  # Pallas is slow to import.
+    from ampjax.kernels.matmul import Matmul  # Pallas is slow to import.
+    from ampjax.kernels.mosaic import Kernel
 
     def macro(group: Group) -> Macro:
         name = f"ampjax_{group.kind.name.lower()}"
         return Macro("kernel", Kernel(name, Formula.of(group), tiling.choose(group), interpret))
 
-    swapping.swap(flat, groups, groups, macro)
+    made = swapping.swap(flat, groups, groups, macro)
+    projections.join(flat, made, lambda found, _: Macro("kernel", Matmul.of(found, interpret)))
     return walker.evaluate(flat, args, step)

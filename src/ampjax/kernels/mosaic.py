@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from ampjax.core import compat
 from ampjax.kernels.dispatch import stored_dtype
 from ampjax.kernels.formula import Formula, Result
 from ampjax.kernels.group import Axes
@@ -151,7 +152,7 @@ class Kernel:
                 return None, sweep(step, fetch(step), totals)
             ahead = fetch(lax.min(step + 1, stop - 1))
             # Without a branch in between, ptxas saves registers by moving those loads to the end of the step.
-            always = lax.optimization_barrier(step) >= 0
+            always = compat.opaque_index(step) >= 0
             return ahead, lax.cond(always, lambda: sweep(step, fetched, totals), lambda: totals)
 
         empty = {i: self._as_tile(jnp.float32(side.start)) for i, side in sides.items()}
@@ -169,7 +170,7 @@ class Kernel:
 
 def _aligned(offset: Array, vector: int) -> Array:
     """Unless LLVM can prove an access aligned, it moves single elements. It looks only a few steps back."""
-    return lax.optimization_barrier(offset) & -vector
+    return compat.opaque_index(offset) & -vector
 
 
 def _stacks(keys: Iterable[Hashable]) -> list[list[int]]:

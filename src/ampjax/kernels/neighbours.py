@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Iterator
 
-from ampjax.core.fused import HalfProduct
 from ampjax.core.graph import Graph, Node, Value
 from ampjax.core.primitives import ELEMENTWISE, MOVES, PRODUCTS, names
+from ampjax.kernels import tiling
 from ampjax.kernels.group import Group, Kind
+from ampjax.kernels.projections import product_in
 from ampjax.kernels.tiling import Declined
 from ampjax.kernels.vocabulary import REDUCTIONS, flatten, is_broadcast
 
@@ -64,9 +66,7 @@ def _product(node: Node | None) -> str | None:
         return node.name if node else None
     if node.name == "custom_jvp_call":
         return next(filter(None, map(_product, node.bodies[0].nodes)), None)
-    product = (
-        node.primitive.product if isinstance(node.primitive, HalfProduct) else node.params.get("product")
-    )
+    product = product_in(node)
     return product and product.primitive.name
 
 
@@ -102,8 +102,12 @@ class Neighbours:
                 raise Declined("XLA writes it straight into the loop's stacked result")
             if readers and not self._is_stored(value) and all(self._fuses(*pair) for pair in readers):
                 raise Declined(f"XLA fuses it with the {readers[0][0].name} after it")
+        if group.kind != Kind.ELEMENTWISE:
+            return
+        if math.prod(group.domain) >= tiling.THREADS and tiling.choose(group).widened_bytes(group):
+            raise Declined("its rows are narrow, so a kernel would take two launches to XLA's one")
         after_product = any(_product(_before_reshapes(value).node) for value in inputs)
-        if after_product and group.kind == Kind.ELEMENTWISE and _EPILOGUE.issuperset(operations):
+        if after_product and _EPILOGUE.issuperset(operations):
             raise Declined("the library can do it as part of the product before it")
 
     def _fuses(self, node: Node, direct: bool) -> bool:

@@ -15,12 +15,13 @@ from ampjax.kernels.vocabulary import EQUALITIES, VIEWS, is_broadcast, is_known,
 
 _PARTS = 64  # Costs are in these parts of a byte, for each element of the domain.
 _UNCUTTABLE = 2**24
+_MOST_STEPS = 64  # A residual stream leads back through every layer.
 
 
 def extend(groups: Sequence[Group], kernels: Collection[Group], graph: Graph) -> set[Group]:
     """Adds members to groups, and returns those that got some.
 
-    A group that is left to XLA repeats only the work of `kernels`, since XLA sees the rest.
+    A group that is left to XLA gets some only to spare one of the `kernels` a result. XLA sees the rest.
     """
     nodes = graph.nodes
     position = {node: i for i, node in enumerate(nodes)}
@@ -39,17 +40,13 @@ def extend(groups: Sequence[Group], kernels: Collection[Group], graph: Graph) ->
         passes = 1 if value in stored or not value.node else 2 if value in at_hand else 3
         return passes * value.size * value.dtype.itemsize
 
+    def repeatable(value: Value) -> bool:
+        return is_broadcast(value) or (value.node in grouped and value not in unique)
+
     extended = set()
     for group in groups:
-
-        def repeatable(value: Value, group: Group = group) -> bool:
-            if is_broadcast(value) and group in kernels:
-                return True
-            node = value.node
-            return node in (grouped if group in kernels else in_kernels) and not (
-                value in stored or value in unique
-            )
-
+        if group not in kernels and not any(v.node in in_kernels and v not in stored for v in group.inputs):
+            continue
         members = [*_cheapest(group, _ancestors(group, repeatable), cost), *group.members]
         members = sorted({m.node: m for m in members}.values(), key=lambda m: position[m.node])
         if len(members) > len(group.members) and len(Group(group.domain, members).loads) <= MAX_LOADS:
@@ -64,7 +61,7 @@ def _ancestors(group: Group, repeatable: Callable[[Value], bool]) -> dict[Value,
     found: dict[Value, Member] = {}
     pending = group.inputs
     for value in pending:
-        if len(found) + len(group.members) >= MAX_MEMBERS:
+        if len(found) >= min(_MOST_STEPS, MAX_MEMBERS - len(group.members)):
             break
         node = value.node
         if value in found or not (node and group.is_full(value) and repeatable(value)):

@@ -17,10 +17,11 @@ from ampjax.kernels.group import Group, Member
 
 def swap(
     graph: Graph, groups: Sequence[Group], kernels: Collection[Group], macro: Callable[[Group], Macro]
-) -> None:
+) -> dict[Node, Group]:
     """`groups` is what `grouping.find` returned. A macro maps a group's `inputs` to its `outputs`.
 
     Besides `kernels`, it replaces any group that is better off repeating some of a kernel's work.
+    It returns the nodes of the `kernels`.
     """
     position = {node: i for i, node in enumerate(graph.nodes)}
     own = {group: [member.node for member in group.members] for group in groups}
@@ -32,7 +33,7 @@ def swap(
     _keep_what_is_needed(graph, groups, owner)
     last = {max(own[group], key=position.__getitem__): group for group in groups}
     replaced = {node for group in groups for node in own[group]}
-    nodes, new = [], dict[Value, Value]()
+    nodes, new, made = [], dict[Value, Value](), dict[Node, Group]()
     for node in graph.nodes:
         if node not in replaced:
             nodes.append(node)
@@ -41,10 +42,12 @@ def swap(
             origin = Origin(node.origin.traceback, source_info_util.new_name_stack(), node.origin.context)
             nodes.append(Node.of(macro(group), group.inputs, [v.aval for v in group.outputs], origin))
             new.update(zip(group.outputs, nodes[-1].outputs, strict=True))
+            made[nodes[-1]] = group
     graph.nodes = nodes
     graph.substitute(new)
     graph.nodes = _live(graph)
     graph.sort()
+    return {node: made[node] for node in graph.nodes if made.get(node) in kernels}
 
 
 def _live(graph: Graph) -> list[Node]:

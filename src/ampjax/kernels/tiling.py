@@ -76,6 +76,11 @@ class Tiling:
         outer = (size if axis in axes else 1 for axis, size in enumerate(self.outer))
         return (*outer, self.width if axes and axes[-1] >= self.split else 1)
 
+    def widened_bytes(self, group: Group) -> int:
+        """What XLA must add to the group's small inputs, for each to fill a row."""
+        added = ((math.prod(self.shape(axes)) - v.size) * v.dtype.itemsize for v, axes in group.loads)
+        return sum(max(count, 0) for count in added)
+
     @property
     def partials(self) -> tuple[int, ...]:
         """The shape of a side output, before XLA has combined what the blocks found."""
@@ -85,7 +90,6 @@ class Tiling:
 def choose(group: Group) -> Tiling:
     """The tiling that should take least time."""
     size, sides = math.prod(group.domain), len(group.sides)
-    loads = [(axes, value) for value, axes in group.loads]
     moved = [v.dtype.itemsize for v in (*group.inputs, *group.outputs) if group.is_full(v)]
     swept = max(sum(moved), 2) * size
     vectors = [vector for vector in _SLOWDOWN if vector * max(moved, default=2) <= _ACCESS_BYTES]
@@ -98,7 +102,7 @@ def choose(group: Group) -> Tiling:
 
     def cost(tiling: Tiling) -> float:
         covered = tiling.blocks[-1] * (tiling.tile + _BLOCK_OVERHEAD / tiling.unroll) / math.prod(tiling.row)
-        copied = sum(v.dtype.itemsize * max(math.prod(tiling.shape(axes)) - v.size, 0) for axes, v in loads)
+        copied = tiling.widened_bytes(group)
         # Having too few blocks is no saving.
         partials = 4 * sides * max(math.prod(tiling.partials), 3 * MULTIPROCESSORS * tiling.tile)
         starved = max(_MAX_TILE / (tiling.tile * tiling.unroll), 1) if sides else 1

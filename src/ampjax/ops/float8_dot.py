@@ -38,13 +38,15 @@ class Quantised(NamedTuple):
     factor: Any
 
 
-def quantised(x: jax.Array, dtype: Any) -> Quantised:
+def quantised(x: jax.Array, dtype: Any, largest: jax.Array | None = None) -> Quantised:
     """Products that read one array each call this, and XLA does the work once."""
     if x.dtype == jnp.bfloat16:  # Otherwise XLA drops the cast before this, and stores float32.
         x = lax.reduce_precision(x, 8, 7)
     x = x.astype(jnp.float32)
     # The first reduction joins a kernel that is there anyway: a bias's gradient, or whatever makes the rows.
-    factors = factor_for(magnitudes(x).max(range(x.ndim - 1) if dtype == FLOAT8_BACKWARD else -1), dtype)
+    if largest is None:
+        largest = magnitudes(x).max(range(x.ndim - 1) if dtype == FLOAT8_BACKWARD else -1)
+    factors = factor_for(largest, dtype)
     return Quantised((x * (1 / factors).min()).astype(dtype), factors.max())
 
 

@@ -202,6 +202,14 @@ def _jvp(primals: Any, tangents: Any, *, product: Product, jaxpr: Any) -> tuple[
     return _with_derivative(product, value, *saved), _tangent(product, saved, tangents)
 
 
+def with_maxima(product: Product, lhs: Any, rhs: Any, maxima: dict[int, Any]) -> jax.Array:
+    """A float8 product, given the largest finite magnitude of some of its operands, by position."""
+    operands, known = lax.stop_gradient(((lhs, rhs), maxima))
+    left, right = (quantised(operands[i], product.operands[i].scaled_to, known.get(i)) for i in (0, 1))
+    value = float8_dot(left, right, product.result_dtype, **dict(product.params))
+    return _with_derivative(product, value, lhs, rhs)
+
+
 def _batch(args: Any, axes: Any, *, product: Product, jaxpr: Any) -> tuple[Any, int]:
     batched = jax.vmap(product.as_written, tuple(axes))
     result = _derived(product, batched, args, product.operands, product.round_result)

@@ -11,12 +11,13 @@ from ampjax.core import tracing, walker
 from ampjax.core.fused import FusedProduct
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.origin import Decision, Origin
-from ampjax.kernels import dispatch, grouping, launch, neighbours, swapping, vocabulary
-from ampjax.kernels.group import Group
+from ampjax.kernels import dispatch, grouping, launch, neighbours, projections, swapping, vocabulary
+from ampjax.kernels.group import Group, Kind
 from ampjax.kernels.tiling import Declined
 from ampjax.ops import kernel_call
 from ampjax.ops.product import Product
 from ampjax.ops.scaling import lacks_range
+from ampjax.transforms import maxima
 from ampjax.transforms.context import Context
 
 
@@ -37,50 +38,81 @@ def _switch_off_if_asked(node: Node, origin: Origin, context: Context) -> None:
         context.decisions.append(Decision("kernel", node.name, "XLA", "fusion is switched off here", origin))
 
 
-def _swap_groups(graph: Graph, outer: Origin | None, context: Context, loop: Node | None = None) -> None:
-    """`loop` is the scan of which the graph is the body."""
-
-    def origin_of(node: Node) -> Origin:
-        return node.origin.within(outer)
-
-    def wanted(node: Node) -> bool:
-        return node.primitive is not kernel_call.kernel_p and context.policy.at(origin_of(node)).fuses
-
-    _open_macros(graph, wanted)
-    graph.prune()
-    left = neighbours.updates(graph) | neighbours.epilogues(graph)
-    groups = grouping.find(graph, lambda node: node not in left and wanted(node))
-    operations = {group: _operations(group) for group in groups}
-    candidates = [group for group in groups if operations[group].total() > 1]
-    surroundings = neighbours.Neighbours(graph, candidates, _sliced(loop) if loop else ())
-    fuse, kernels = context.policy.fuse, set()
-    for group in candidates:
-        names = operations[group]
-        try:
-            launch.prepare(group.graph(), fuse)
-            surroundings.check(group, names)
-        except Declined as declined:
-            choice, reason = "XLA", str(declined)
-        else:
-            choice = f"kernel ({group.kind})"
-            reason = f"{names.total()} operations in one pass over {group.domain}"
-            kernels.add(group)
-        context.decisions.append(
-            Decision("kernel", "+".join(names), choice, reason, origin_of(group.members[0].node))
-        )
-
-    def macro(group: Group) -> Macro:
-        if group in kernels:
-            return Macro("kernel", functools.partial(kernel_call.call, group.graph(), fuse=fuse))
-        body = group.graph()
-        return Macro("recomputed", lambda *args: walker.evaluate(body, args))
-
-    if kernels:
-        swapping.swap(graph, groups, kernels, macro)
+def _swap_groups(graph: Graph, outer: Origin | None, context: Context, scan: Node | None = None) -> None:
+    """`scan` is the one of which the graph is the body."""
+    _Pass(graph, outer, context).run(_sliced(scan) if scan else set())
     for node in graph.nodes:
         if node.primitive is not kernel_call.kernel_p:
             for body in node.bodies:
-                _swap_groups(body, origin_of(node), context, node if node.name == "scan" else None)
+                _swap_groups(body, node.origin.within(outer), context, node if node.name == "scan" else None)
+
+
+class _Pass:
+    def __init__(self, graph: Graph, outer: Origin | None, context: Context):
+        self._graph, self._outer, self._context, self._fuse = graph, outer, context, context.policy.fuse
+        self._kernels: dict[Group, None] = {}
+
+    def run(self, sliced: set[Value]) -> None:
+        graph = self._graph
+        _open_macros(graph, self._is_wanted)
+        graph.prune()
+        left = neighbours.updates(graph) | neighbours.epilogues(graph)
+        groups = grouping.find(graph, lambda node: node not in left and self._is_wanted(node))
+        candidates = {group: names for group in groups if (names := _operations(group)).total() > 1}
+        surroundings = neighbours.Neighbours(graph, candidates, sliced)
+        projected = {node.inputs[0] for node in map(self._convolution_of, candidates) if node}
+        for group, names in candidates.items():
+            in_projection = self._convolution_of(group) or not projected.isdisjoint(group.axes)
+            self._decide(group, names, None if in_projection else surroundings)
+        if self._kernels:
+            maxima.add_to_kernels(graph, self._kernels, self._fuse)
+            made = swapping.swap(graph, groups, self._kernels, self._macro)
+            made = {
+                node: group for node, group in made.items() if not group.sides or self._convolution_of(group)
+            }
+            projections.join(graph, made, self._projection)
+
+    def _is_wanted(self, node: Node) -> bool:
+        policy = self._context.policy.at(node.origin.within(self._outer))
+        return node.primitive is not kernel_call.kernel_p and policy.fuses
+
+    def _convolution_of(self, group: Group) -> Node | None:
+        """The one that can find the group's statistics. A derivative still to be taken would run it again."""
+        node = projections.summarised(group)
+        if node and node.origin.within(self._outer).differentiated and self._is_wanted(node):
+            return node if dispatch.has_earned(Kind.PROJECTION, node.inputs, self._fuse) else None
+        return None
+
+    def _decide(self, group: Group, names: Counter[str], surroundings: neighbours.Neighbours | None) -> None:
+        try:
+            launch.prepare(group.graph(), self._fuse if surroundings else True)
+            if surroundings:
+                surroundings.check(group, names)
+        except Declined as declined:
+            choice, reason = "XLA", str(declined)
+        else:
+            choice, reason = (
+                f"kernel ({group.kind})",
+                f"{names.total()} operations in one pass over {group.domain}",
+            )
+            self._kernels[group] = None
+        self._record(group.members[0].node, "+".join(names), choice, reason)
+
+    def _record(self, node: Node, op: str, choice: str, reason: str) -> None:
+        self._context.decisions.append(
+            Decision("kernel", op, choice, reason, node.origin.within(self._outer))
+        )
+
+    def _macro(self, group: Group) -> Macro:
+        body = group.graph()
+        if group in self._kernels:
+            return Macro("kernel", functools.partial(kernel_call.call, body, fuse=self._fuse))
+        return Macro("recomputed", lambda *args: walker.evaluate(body, args))
+
+    def _projection(self, found: projections.Projection, body: Graph) -> Macro:
+        reason = "it finds its own statistics" + (", and makes its own input" if found.prologue else "")
+        self._record(found.convolution, "conv_general_dilated", f"kernel ({Kind.PROJECTION})", reason)
+        return Macro("kernel", functools.partial(kernel_call.call, body))
 
 
 def _operations(group: Group) -> Counter[str]:
