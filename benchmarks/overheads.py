@@ -34,7 +34,7 @@ def cached_calls() -> Iterator[list[str]]:
     def train(model: Any, optimizer: Any, x: Any) -> None:
         optimizer.update(model, nnx.grad(lambda m: m(x).sum())(model))
 
-    cases = [
+    cases: list[tuple[str, Any, Any, tuple]] = [
         ("1 array", jax.jit, lambda x: x + 1, (x,)),
         ("100 arrays", jax.jit, sum, ([x] * 100,)),
         ("NNX forward pass", nnx.jit, lambda m, x: m(x), (model, x)),

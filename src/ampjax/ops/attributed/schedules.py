@@ -46,7 +46,7 @@ def _library_in_other_layout(lhs: Array, rhs: Array, params: dict[str, Any]) -> 
     return jnp.moveaxis(y, spec, old.out_spec)
 
 
-SCHEDULES: dict[str, Callable[[Array, Array, dict[str, Any]], Array]] = {
+SCHEDULES: dict[str, Callable[..., Array]] = {
     "library": _library,
     "library, other layout": _library_in_other_layout,
     "gemm": gemm.convolve,
