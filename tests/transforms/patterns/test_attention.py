@@ -5,7 +5,7 @@ import pytest
 from jax import lax
 
 from ampjax import amp_jit
-from ampjax.ops import attention_blockwise
+from ampjax.ops import attention_blockwise, attention_kernels
 from ampjax.ops.attention_spec import Band
 from ampjax.policy import Level
 from tests.support import equations
@@ -451,3 +451,16 @@ def test_gradients_for_each_of_many_queries(argnums):
     assert_close(quickly(swapped)(*args), quickly(step)(*args))
     # The region's own VJP sums the gradient of a shared key over the queries.
     assert [d.choice for d in swapped.decisions] == ["as written" if argnums else "fused"]
+
+
+@pytest.mark.parametrize(("key_heads", "choice"), [(2, "fused"), (H, "as written")])
+def test_one_token_is_one_row_whose_heads_may_share_keys(monkeypatch, key_heads, choice):
+    def fn(*args):
+        q, k, v = (x.astype(jnp.bfloat16) for x in args)
+        return jax.nn.dot_product_attention(q, k, v, mask=(jnp.arange(40) < 30)[None, None, None])
+
+    monkeypatch.setattr(attention_kernels, "why_not", lambda *_: None)
+    swapped = Swapped(fn, fuse="auto", level=Level.O1)
+    jax.eval_shape(swapped, *normal((B, 1, H, D), *[(B, 40, key_heads, D)] * 2))
+    (decision,) = swapped.decisions
+    assert decision.choice == choice and decision.reason.startswith("1 x 40 attention")

@@ -32,6 +32,7 @@ from ampjax.transforms.patterns.terms import dot_labels, source_axes
 _LARGE = 1024 * 1024
 _LARGE_BANDED = 512 * 512
 _NARROWEST = 16  # Below this, the precision pass keeps a product in float32.
+_LARGEST_GROUP = 16
 _MOST_VISITS = 64  # Keeps the search from one product bounded.
 
 
@@ -247,6 +248,11 @@ def _describe(program: Program, found: _Found) -> tuple[Spec, list[Value]]:
         raise NoMatch
     queries = [label for label in matrix if label not in in_k and label not in in_v]
     row = max(queries, key=lambda label: (label.size == over[0].size, label.size), default=Label(1))
+    parts = [part for step in (*drafts[0], *drafts[1]) for part in step.parts()]
+    read = (axes.atoms(p.leaf) if p.op == "position" else axes.labels_of(p.leaf[1]) for p in parts)
+    if row.size <= _LARGEST_GROUP and 1 in placed[0][0].shape and not any(row in labels for labels in read):
+        # One token, and these are heads that share keys. cuDNN has kernels for that, but not for few rows.
+        row = Label(1) if over[0].size > _LARGEST_GROUP * row.size else row
     features = [label for label in axes.labels_of(placed[2][1]) if label not in matrix]
     order = dict.fromkeys([*axes.labels_of(placed[0][1]), *matrix, row, *features])
     numbers = {label: i for i, label in enumerate(order)}
@@ -352,7 +358,9 @@ def _match(program: Program, node: Node, policy: Policy) -> Match | None:
     with node.origin.context.manager:
         obstacle = Call(spec.lowered(policy.dtype) if lowered else spec).why_not()
     small = math.prod(spec.lengths) < (_LARGE if spec.visible[0] == Band() else _LARGE_BANDED)
-    if policy.fuse == "auto" and small and (obstacle or spec.lengths[0] == 1):
+    # XLA makes each of these products one pass over the keys or the values, in whatever dtype they have.
+    one_query = found.products[0].output.size * depth == inputs[1].size
+    if policy.fuse == "auto" and small and (obstacle or one_query):
         raise Declined(
             f"{_summary(spec)} is too small to gain from blocks, and {obstacle or 'it has one query'}"
         )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import jax.numpy as jnp
 
 from ampjax.core.graph import Node, Value, nominal
@@ -12,6 +14,7 @@ from ampjax.transforms.precision.roles import Roles
 _KEEPS_MAGNITUDE = COPIES | names("add sub add_any neg")
 _SOLVES = names("cholesky triangular_solve tridiagonal_solve custom_linear_solve")
 _MOST_SIGNAL_CHANNELS = 4
+_MOST_TERMS = 16
 
 
 def fragile_operands(program: Program, roles: Roles) -> dict[Value, str]:
@@ -49,12 +52,18 @@ def _makes_whole_numbers(program: Program, node: Node) -> bool:
 
 
 def _is_mask(program: Program, integers: Value) -> bool:
-    """Whether integers are made from booleans by multiplying them, and so are all 0 or 1."""
+    """Whether integers are products of booleans, or sums of a few of those, as a router's are."""
 
     def keeps_bits(node: Node) -> bool:
-        return node.name in COPIES or node.name in ("mul", "and", "or", "min", "max")
+        return node.name in COPIES or node.name in ("mul", "and", "or", "min", "max", "add", "reduce_sum")
 
     made_from = program.upstream([integers], keeps_bits, lambda value: value.dtype != jnp.bool_)
+    sums = [v.node for v in made_from if v.node and v.op in ("add", "reduce_sum")]
+    terms = math.prod(
+        2 if node.name == "add" else node.inputs[0].size // max(node.output.size, 1) for node in sums
+    )
+    if terms > _MOST_TERMS or (sums and not made_from.isdisjoint(program.carried)):
+        return False
     return all(
         v in program.sources or ((node := program.producer(v)) and keeps_bits(node)) for v in made_from
     )
