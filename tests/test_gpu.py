@@ -36,4 +36,4 @@ def test_random_program(seed):
 
 def test_float8_gradients():
     grad, args = jax.grad(test_float8.loss), (test_float8.WS, test_float8.X)
-    assert rel_error(amp_jit(grad, level="O2", matmul="float8")(*args), exact(grad, *args)) < 0.15
+    assert rel_error(amp_jit(grad, level="O2", matmul="float8", fuse=True)(*args), exact(grad, *args)) < 0.15

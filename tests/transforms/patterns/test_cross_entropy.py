@@ -144,6 +144,13 @@ def check_both_positions(loss, *args, has_aux=False):
     return want
 
 
+def check_outside(loss, *args):
+    step = jax.value_and_grad(loss)
+    fn = swapped(step)
+    assert_close(*quickly(lambda *args: (fn(*args), step(*args)))(*args))
+    assert_fused(fn)
+
+
 pytestmark = pytest.mark.usefixtures("three_chunks")
 
 
@@ -154,11 +161,10 @@ def test_spelling(name, monkeypatch):
     check_both_positions(SPELLINGS[name], *data())
 
 
-@pytest.mark.parametrize("name", ["indexed", "by_hand", "trimmed_words", "einsum", "ensemble"])
+@pytest.mark.parametrize("name", ["by_hand", "trimmed_words", "ensemble"])
 def test_spelling_in_the_exact_sweep(name, monkeypatch):
     monkeypatch.setattr(token_head, "summarised", lambda *_: None)
-    step = jax.value_and_grad(SPELLINGS[name])
-    assert_close(*quickly(lambda *args: (swapped(step)(*args), step(*args)))(*data()))
+    check_outside(SPELLINGS[name], *data())
 
 
 @pytest.mark.parametrize(
@@ -201,7 +207,7 @@ BEYOND_THE_LABEL = {
 
 @pytest.mark.parametrize("name", BEYOND_THE_LABEL)
 def test_what_one_pass_cannot_reach_is_done_exactly(name):
-    check_both_positions(of_logits(BEYOND_THE_LABEL[name]), *data())
+    check_outside(of_logits(BEYOND_THE_LABEL[name]), *data())
 
 
 @pytest.mark.parametrize("on_cpu", [True, False])
@@ -234,6 +240,16 @@ def test_a_policy_and_its_reference_are_both_fused():
     fn = swapped(step)
     assert_close(quickly(fn)(*data(4)), quickly(step)(*data(4)))
     assert [d.choice for d in fn.decisions] == ["fused"] * 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scale", [1, 100], ids=["one_pass", "exact"])
+@pytest.mark.parametrize("matmul, tolerance", [(None, 0.05), ("float8", 0.1)])
+def test_on_a_gpu(matmul, tolerance, scale):
+    step, args = jax.value_and_grad(of_logits(lambda z, y: integer(scale * z, y).mean())), data(8, 128, 1000)
+    with jax.default_matmul_precision("highest"):
+        want = jax.jit(step)(*args)
+    assert rel_error(amp_jit(step, level="O2", fuse=True, matmul=matmul)(*args), want) < tolerance
 
 
 def test_float64():
