@@ -21,8 +21,14 @@ def loss(w, x):
     ).std()
 
 
-@pytest.mark.parametrize("outside, spec", [(False, P()), (True, P(None, None, "data"))])
-def test_it_is_convolved_in_half_and_summed_in_float32(outside, spec):
+def by_shard(w, x):
+    return jax.shard_map(lambda w, x: lax.pmean(loss(w, x), "data"), out_specs=P())(w, x)
+
+
+@pytest.mark.parametrize(
+    "loss, outside, spec", [(loss, False, P()), (loss, True, P(None, None, "data")), (by_shard, False, P())]
+)
+def test_it_is_convolved_in_half_and_summed_in_float32(loss, outside, spec):
     mesh = Mesh(np.reshape(hopper.cards(8), (4, 2)), ("data", "model"), axis_types=(AxisType.Explicit,) * 2)
     w = jax.ShapeDtypeStruct((3, 3, 64, 64), jnp.float32, sharding=NamedSharding(mesh, spec))
     x = jax.ShapeDtypeStruct((16, 32, 32, 64), jnp.float32, sharding=NamedSharding(mesh, P("data")))
