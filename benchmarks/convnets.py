@@ -40,7 +40,8 @@ class ConvNeXt(nn.Module):
 
     @nn.compact
     def __call__(self, images: Array) -> Array:
-        conv, dense, norm = (partial(layer, dtype=self.dtype) for layer in (nn.Conv, nn.Dense, nn.LayerNorm))
+        conv, dense = partial(nn.Conv, dtype=self.dtype), partial(nn.Dense, dtype=self.dtype)
+        norm = partial(nn.LayerNorm, dtype=self.dtype)
         x = norm()(conv(self.width, (4, 4), 4)(images))
         for stage, blocks in enumerate(self.stages):
             width = self.width << stage

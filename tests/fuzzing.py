@@ -66,6 +66,27 @@ def convolution(numbers, groups):
     return run
 
 
+def normalised_convolution(inputs, axes, flaw):
+    """A norm, an activation and a pool. With few inputs, batch norm folds into the convolution."""
+
+    def run(x, y, w):
+        image, kernel = x.reshape(B, 8, 6, D)[..., :inputs], w[None, None, :inputs] * (D / inputs) ** 0.5
+        h = lax.conv_general_dilated(image, kernel, (1, 1), "SAME", None, None, ("NHWC", "HWIO", "NHWC"))
+        grouped = h.reshape(B, 8, 6, 4, -1) + w[1].reshape(4, -1)
+        source = lax.stop_gradient(grouped) if flaw == "stop_gradient" else grouped
+        out = (grouped - grouped.mean(axes, keepdims=True)) / jnp.sqrt(source.var(axes, keepdims=True) + 0.1)
+        out = jax.nn.silu(out.reshape(h.shape) * (1 + w[0]) + (h if flaw == "reused" else w[2]))
+        if flaw == "pooled":  # Its steps outweigh any rounding, which would move a maximum.
+            stairs = 4.0 * (jnp.arange(6) % 2)[:, None]
+            out = (
+                lax.reduce_window(jnp.tanh(out) + stairs, -jnp.inf, lax.max, (1, 1, 2, 1), (1,) * 4, "SAME")
+                - 4
+            )
+        return out.reshape(x.shape)
+
+    return run
+
+
 def cross_entropy(x, y, w):
     logprobs = jax.nn.log_softmax(x @ w)
     return y - 0.1 * jnp.take_along_axis(logprobs, jnp.arange(B * T).reshape(B, T, 1) % D, -1)
@@ -95,6 +116,9 @@ STEPS = [
     *(attention(flaw, flaw != "axis") for flaw in (None, "axis", "stop_gradient", "reused")),
     attention(None, causal=False),
     *itertools.starmap(convolution, [("NCHW", 1), ("NCHW", 4), ("NHWC", 1)]),
+    *(normalised_convolution(3, (0, 1, 2), flaw) for flaw in (None, "stop_gradient", "reused")),
+    normalised_convolution(D, (0, 1, 2), "pooled"),
+    normalised_convolution(D, (1, 2, 4), None),
 ]
 
 POLICIES = jax.checkpoint_policies

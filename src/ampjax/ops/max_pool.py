@@ -1,7 +1,7 @@
 """Max pooling that notes, in one byte, which element of each window won.
 
 The gradient then gathers from the few windows that hold each element, inside the pass that needs it.
-XLA's own gradient pools again, stores an int32 index for each axis, and scatters. Both pick the first maximum.
+XLA's own pools again, stores an int32 index for each axis, and scatters. Both pick the first maximum.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from jax import lax
 
 from ampjax.ops.fused import vary_alike
 
-_NOWHERE = np.int8(-1)
+_NOWHERE, _NO_MATCH = np.int8(-1), np.int8(-2)
 _LABELS = 128
 _MOST_OVERLAPS = 9
 
@@ -56,7 +56,7 @@ def with_winners(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
         stays = (b[1] == _NOWHERE) | ((a[1] != _NOWHERE) & better)
         return lax.max(first, second).view(bits), lax.select(stays, a[1], b[1])
 
-    labels = _labels(x.shape, window)
+    labels = jnp.broadcast_to(_labels(x.shape, window), x.shape)
     start = np.array(-np.inf, x.dtype).view(bits), _NOWHERE
     pooled, winners = lax.reduce_window(
         tuple(vary_alike(x.view(bits), labels)), start, first_largest, *window
@@ -76,24 +76,28 @@ max_pool.defjvp(lambda window, x, dx: jax.jvp(lambda x: with_winners(x, window)[
 
 def spread(g: jax.Array, winners: jax.Array, window: Window, shape: Sequence[int]) -> jax.Array:
     """Gives the cotangent of each window to its winner, in an array of that shape."""
-    labels = _labels(shape, window)
     terms = []
     for back in itertools.product(*map(range, window.overlaps)):
         # Element i lies in window (i + low padding) // stride - back, if that one reaches so far.
-        won = _repeated(winners, _NOWHERE, window, back, shape) == labels
+        labels = _labels(shape, window)
         for axis, (size, stride, (low, _)) in enumerate(zip(*window, strict=True)):
             if (reach := size - back[axis] * stride) < stride:
-                won &= lax.rem(lax.broadcasted_iota(jnp.int32, shape, axis) + low, np.int32(stride)) < reach
+                labels = np.where((_indices(shape, axis) + low) % stride < reach, labels, _NO_MATCH)
+        won = _repeated(winners, _NOWHERE, window, back, shape) == labels
         terms.append(jnp.where(won, _repeated(g, 0, window, back, shape), 0))
     return functools.reduce(jnp.add, terms)
 
 
-def _labels(shape: Sequence[int], window: Window) -> jax.Array:
+def _indices(shape: Sequence[int], axis: int) -> np.ndarray:
+    return np.arange(shape[axis]).reshape([n if i == axis else 1 for i, n in enumerate(shape)])
+
+
+def _labels(shape: Sequence[int], window: Window) -> np.ndarray:
     """A number for each element. Within any window they count up by one, and wrap round."""
-    label = jnp.zeros(shape, jnp.int32)
+    label = np.zeros((1,) * len(shape), int)
     for axis, size in enumerate(window.sizes):
-        label = label * size + lax.broadcasted_iota(jnp.int32, shape, axis) if size > 1 else label
-    return (label & (_LABELS - 1)).astype(jnp.int8)
+        label = label * size + _indices(shape, axis) if size > 1 else label
+    return (label % _LABELS).astype(np.int8)
 
 
 def _repeated(

@@ -30,7 +30,7 @@ def project(x: jax.Array, matrix: jax.Array, axis: int) -> jax.Array:
     image = (batch, axis, *pixels)
     numbers = lax.ConvDimensionNumbers(image, (x.ndim - 1, x.ndim - 2, *range(x.ndim - 2)), image)
     weights = lax.expand_dims(matrix, range(len(pixels)))
-    options = {"window_strides": (1,) * len(pixels), "padding": "VALID", "dimension_numbers": numbers}
+    options: Any = {"window_strides": (1,) * len(pixels), "padding": "VALID", "dimension_numbers": numbers}
     return _half(functools.partial(lax.conv_general_dilated, **options), x, weights, _WEIGHT, rounds=True)
 
 

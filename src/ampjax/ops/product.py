@@ -23,7 +23,7 @@ from ampjax.core.graph import Node
 from ampjax.core.primitives import PRODUCTS
 from ampjax.core.tracing import trace
 from ampjax.core.walker import bind, evaluate
-from ampjax.ops import convolution_sum
+from ampjax.ops import convolution_sum, scaled_conv
 from ampjax.ops.cpu_dot import bind_fenced, contraction_last, is_pointwise, pointwise_convolution
 from ampjax.ops.float8_dot import FLOAT8_BACKWARD, float8_dot, quantised
 from ampjax.ops.scaling import lacks_range, scaled
@@ -89,6 +89,9 @@ def _plain(product: Product, *args: Any) -> jax.Array:
     if product.is_float8:
         lhs, rhs = (quantised(x, role.scaled_to) for x, role in zip(args, product.operands, strict=True))
         return float8_dot(lhs, rhs, product.result_dtype, **dict(product.params))
+    scales = [operand.scaled_to is not None for operand in product.operands]
+    if product.primitive is lax.conv_general_dilated_p and any(scales):
+        return scaled_conv.convolve(args[0], args[1], scales[0], product.dtype, dict(product.params))
     narrowed, factors = list(args), []
     for i, operand in enumerate(product.operands):
         if operand.scaled_to is not None:

@@ -83,8 +83,8 @@ class Algebra:
             if node.name == "reduce_sum" and _is_large(node.inputs[0]) and may_change(node):
                 self._add_sum(node)
             elif node.name in _RULES and _is_large(node.output) and may_change(node):
-                if form := _RULES[node.name](self, node):
-                    self.forms[node.output] = form
+                form = _RULES[node.name](self, node)
+                self.forms.update({node.output: form} if form else {})
 
     def _add_sum(self, node: Node) -> None:
         (operand,) = node.inputs

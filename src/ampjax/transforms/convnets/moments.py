@@ -88,7 +88,9 @@ def find(
     norms: dict[Value, Norm] = {}
     inexact = set()
     products = [
-        (s, *s.form.left.arrays, *s.form.right.arrays) for s in algebra.sums if isinstance(s.form, Bilinear)
+        (s, s.form.left.arrays[0], s.form.right.arrays[0])
+        for s in algebra.sums
+        if isinstance(s.form, Bilinear)
     ]
     for wanted, y, other in products:
         if y is other and y in averaged and is_activation(y):

@@ -232,7 +232,7 @@ def _subsampled(x: jax.Array, image: Shape, strides: Shape) -> jax.Array:
 
 
 def _padded(x: jax.Array, widths: tuple[tuple[int, Shape], ...], dtype: Any) -> jax.Array:
-    config = [dict(widths).get(axis, (0, 0, 0)) for axis in range(x.ndim)]
+    config: Any = [dict(widths).get(axis, (0, 0, 0)) for axis in range(x.ndim)]
     return (lax.pad(x, np.zeros((), x.dtype), config) if np.any(config) else x).astype(dtype)
 
 

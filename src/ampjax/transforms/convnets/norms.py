@@ -36,7 +36,7 @@ def rewrite(graph: Graph, algebra: Algebra, norms: list[Norm], differentiated: b
             norm = by_input[y] = narrow
             new |= found
         else:
-            if not devices.on_cpu():
+            if y.dtype == BF16 and not devices.on_cpu():
                 new |= _recomputing(norm, forms, users, differentiated)
             new |= {value: norm.value(form, value) for value, form in forms.items()}
             if y.dtype == BF16:
@@ -52,7 +52,7 @@ def rewrite(graph: Graph, algebra: Algebra, norms: list[Norm], differentiated: b
 def _recomputing(norm: Norm, forms: Forms, users: Users, differentiated: bool) -> dict[Value, Expression]:
     """Sees to it that the cotangent behind the norm's activation is not stored."""
     results = {value: form for value, form in forms.items() if form.arrays == [norm.y]}
-    if not differentiated and len(results) == 1 and norm.y.dtype == BF16:
+    if not differentiated and len(results) == 1:
         return activated.replacements(norm, *results.popitem(), users)
     own = {wanted.node for wanted in norm.sums}.union(value.node for value in forms)
     for g in norm.cotangents:

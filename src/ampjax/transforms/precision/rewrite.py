@@ -222,7 +222,9 @@ class _Rewriter:
             return Macro(node.name, self._padded(node, all_half, dtypes[0])), {}
         cotangents = [False, False]
         if node in plan.program.backward:
-            cotangents = [v in plan.roles.cotangents for v in operands(node)]
+            # The backward pass reverses a filter, which does not make that a cotangent.
+            read = map(plan.program.root, node.inputs) if "conv" in node.name else operands(node)
+            cotangents = [v in plan.roles.cotangents for v in read]
             cotangents = cotangents if any(cotangents) else [True, True]  # It is an argument: either one.
         plain, cotangent = None, policy.dtype if lacks_range(policy.dtype) else None
         if node in plan.float8:
