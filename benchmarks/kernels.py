@@ -1,13 +1,14 @@
-"""The generated kernels against XLA, torch.compile and a plain copy: `python -m benchmarks.kernels`.
+"""The generated kernels against XLA and a plain copy, and the `EARNED` entries that their times justify.
 
-On a GPU the times are the profiler's, summed over kernels. Elsewhere no kernel runs, and XLA
-compiles every variant.
+Large arrays come first, and each row is printed at once. On a GPU the times are the profiler's, summed
+over kernels. Elsewhere no kernel runs, and XLA compiles both variants.
 """
 
 import argparse
 import functools
-import importlib.util
-from collections.abc import Callable, Mapping, Sequence
+import re
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,88 +16,28 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ampjax import amp, ops
 from ampjax.core import tracing
+from ampjax.kernels.group import Kind
 from ampjax.ops.kernel_call import kernel_p
+from ampjax.tuning.timer import time_interleaved
 from benchmarks import device_time
-from benchmarks.timing import hardware, table, time_interleaved
+from benchmarks.kernel_cases import CASES, Case
+from benchmarks.timing import hardware
 
 ON_GPU = jax.default_backend() == "gpu"
-SHAPES = [(256, 768), (16384, 768), (16384, 3072), (32768, 2048)] if ON_GPU else [(512, 768)]
-ROUNDS = 5
+MEBIBYTES = [96, 24, 2] if ON_GPU else [1]  # In the largest input. The second is a GPT-2 activation.
+CALLS = 10
+TOLERANCE, TIE, WIN = 2e-2, 0.98, 1.03
+_ROW = "{:26} {:>13} {:8} {:>8} {:>8} {:>7} {:>9} {:>6}  {}"
 
 
-class Case(NamedTuple):
-    fn: Callable[..., Any]  # Takes `fuse=`.
-    matrices: int  # In bfloat16.
-    vectors: int  # In float32.
+class Result(NamedTuple):
+    kinds: frozenset[Kind]  # Those that it vouches for.
+    nbytes: int
+    speedup: float  # Zero if it failed or was wrong.
 
 
-def through_amp(fn: Callable[..., Any]) -> Callable[..., Any]:
-    # At O0 nothing else changes, but "auto" means off.
-    return lambda *args, fuse: amp(fn, level="O1" if fuse == "auto" else "O0", fuse=fuse)(*args)
-
-
-def softmax(x: jax.Array) -> jax.Array:
-    return jax.nn.softmax(x.astype(jnp.float32)).astype(x.dtype)
-
-
-def add_and_moments(x: jax.Array, y: jax.Array) -> tuple[jax.Array, ...]:
-    wide = (x + y).astype(jnp.float32)
-    return wide.astype(x.dtype), wide.sum(0), jnp.square(wide).sum(0)
-
-
-CASES = {
-    "bias + gelu": Case(ops.bias_activation, 1, 1),
-    "bias + gelu_tanh": Case(functools.partial(ops.bias_activation, activation="gelu_tanh"), 1, 1),
-    "SwiGLU": Case(ops.gated_activation, 2, 0),
-    "residual + LayerNorm": Case(ops.residual_layer_norm, 2, 2),
-    "residual + RMSNorm": Case(ops.residual_rms_norm, 2, 1),
-    "softmax": Case(through_amp(softmax), 1, 0),
-    "add + column moments": Case(through_amp(add_and_moments), 2, 0),
-}
-
-
-def torch_run(name: str, args: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> Callable[[], object]:
-    import torch
-    import torch.nn.functional as F
-
-    def layer_norm(x: Any, y: Any, scale: Any, bias: Any) -> tuple[Any, ...]:
-        return F.layer_norm((h := x + y).float(), scale.shape, scale, bias).to(x.dtype), h
-
-    functions: dict[str, Callable[..., tuple[Any, ...]]] = {
-        "bias + gelu": lambda x, b: (F.gelu(x + b).to(x.dtype),),
-        "bias + gelu_tanh": lambda x, b: (F.gelu(x + b, approximate="tanh").to(x.dtype),),
-        "SwiGLU": lambda x, y: (F.silu(x) * y,),
-        "residual + LayerNorm": layer_norm,
-        "residual + RMSNorm": lambda x, y, w: (
-            F.rms_norm((h := x + y).float(), w.shape, w, 1e-6).to(x.dtype),
-            h,
-        ),
-        "softmax": lambda x: (F.softmax(x, -1),),
-        "add + column moments": lambda x, y: (h := x + y, h.float().sum(0), h.float().square().sum(0)),
-    }
-
-    def tensor(x: jax.Array) -> Any:
-        return torch.tensor(np.asarray(x, np.float32)).to(
-            "cuda" if ON_GPU else "cpu", getattr(torch, x.dtype.name)
-        )
-
-    torch.compiler.reset()
-    compiled = torch.compile(functions[name], fullgraph=True, dynamic=False)
-    inputs, seeds = [tensor(x).requires_grad_(bool(cotangents)) for x in args], list(map(tensor, cotangents))
-
-    def run() -> None:
-        results = compiled(*inputs)
-        if seeds:
-            torch.autograd.grad(results, inputs, seeds)
-        if ON_GPU:
-            torch.cuda.synchronize()
-
-    return run
-
-
-def passes(case: Case, fuse: str | bool) -> Callable[..., Any]:
+def passes(case: Case, fuse: bool) -> Callable[..., Any]:
     """The forward pass and, if it is given cotangents, the backward pass."""
 
     def run(args: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> Any:
@@ -113,75 +54,136 @@ def passes(case: Case, fuse: str | bool) -> Callable[..., Any]:
     return jax.jit(run)
 
 
+def torch_run(case: Case, args: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> Callable[[], object]:
+    import torch
+
+    def tensor(x: jax.Array) -> Any:
+        return torch.tensor(np.asarray(x, np.float32)).to(
+            "cuda" if ON_GPU else "cpu", getattr(torch, x.dtype.name)
+        )
+
+    assert case.torch
+    torch.compiler.reset()
+    compiled = torch.compile(
+        functools.partial(case.torch, torch.nn.functional), fullgraph=True, dynamic=False
+    )
+    inputs, seeds = [tensor(x).requires_grad_(bool(cotangents)) for x in args], list(map(tensor, cotangents))
+
+    def run() -> None:
+        results = compiled(*inputs)
+        if seeds:
+            torch.autograd.grad(results, inputs, seeds)
+        if ON_GPU:
+            torch.cuda.synchronize()
+
+    return run
+
+
+def kinds_in(jitted: Any, *args: Any) -> frozenset[Kind]:
+    text = jitted.trace(*args).lower(lowering_platforms=("cuda",)).as_text(debug_info=True)
+    return frozenset(kind for kind in Kind if re.search(rf"ampjax_{kind.name.lower()}\b", text))
+
+
 def bytes_moved(fn: Callable[..., Any], *args: Any) -> int:
     """What the kernel calls of `fn` must read and write."""
     graph, _ = tracing.trace(fn, *args)
     graph.prune()
-    bodies = [node.bodies[0] for node, _ in graph.walk() if node.primitive is kernel_p]
+    bodies = [node.bodies[0] for node in graph.nodes if node.primitive is kernel_p]
     return sum(v.size * v.dtype.itemsize for body in bodies for v in {*body.inputs, *body.outputs})
 
 
 def milliseconds(runs: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     if not ON_GPU:
-        return {name: t.ms for name, t in time_interleaved(runs, rounds=ROUNDS, sample_seconds=0.05).items()}
-    jax.block_until_ready([run() for run in runs.values()])
-    rounds = [
-        [sum(k.ms for k in device_time.gpu_kernels(run)) for run in runs.values()] for _ in range(ROUNDS)
-    ]
-    return dict(zip(runs, np.median(rounds, axis=0), strict=True))
+        return {name: t.ms for name, t in time_interleaved(runs, rounds=3, sample_seconds=0.01).items()}
+
+    def repeated(run: Callable[[], object]) -> object:
+        for _ in range(CALLS - 1):
+            run()
+        return run()
+
+    jax.block_until_ready([repeated(run) for run in runs.values()])
+    profiles = {name: device_time.gpu_kernels(functools.partial(repeated, run)) for name, run in runs.items()}
+    return {name: sum(kernel.ms for kernel in kernels) / CALLS for name, kernels in profiles.items()}
 
 
 def copy_bandwidth() -> float:
     """Bytes read and written per millisecond."""
-    x = jnp.ones(2**28 if ON_GPU else 2**24)
+    x = jnp.ones(2**28 if ON_GPU else 2**22)
     return 2 * x.nbytes / milliseconds({"copy": functools.partial(jax.jit(jnp.negative), x)})["copy"]
 
 
-def worst_error(got: Any, want: Any) -> float:
+@jax.jit
+def worst_error(got: Any, want: Any) -> jax.Array:
     pairs = zip(*([x.astype(jnp.float32) for x in jax.tree.leaves(t)] for t in (got, want)), strict=True)
-    return float(np.max([jnp.linalg.norm(x - y) / jnp.linalg.norm(y) for x, y in pairs]))
+    return jnp.stack([jnp.linalg.norm(x - y) / jnp.linalg.norm(y) for x, y in pairs]).max()
 
 
-def measure(name: str, shape: tuple[int, int], backward: bool, bandwidth: float, torch: bool) -> list[str]:
-    case, keys = CASES[name], iter(jax.random.split(jax.random.key(0), 8))
-    args = [jax.random.normal(next(keys), shape, jnp.bfloat16) for _ in range(case.matrices)]
-    args += [jax.random.normal(next(keys), shape[1:]) for _ in range(case.vectors)]
-    results = jax.eval_shape(passes(case, False), args, []) if backward else []
-    cotangents = [jax.random.normal(next(keys), x.shape, x.dtype) for x in results]
-    fns = {"XLA": passes(case, False), "kernel": passes(case, True), "auto": passes(case, "auto")}
-    runs: dict[str, Callable[[], object]] = {
-        k: functools.partial(f, args, cotangents) for k, f in fns.items()
-    }
-    if torch:
-        runs["torch"] = torch_run(name, args, cotangents)
-    ms = milliseconds(runs)
-    return [
-        name,
-        "x".join(map(str, shape)),
-        "both" if backward else "forward",
-        f"{ms['kernel']:.4f}",
-        f"{bytes_moved(fns['kernel'], args, cotangents) / ms['kernel'] / bandwidth:.0%}",
-        f"{ms['XLA'] / ms['kernel']:.2f}x",
-        f"{ms['torch'] / ms['kernel']:.2f}x" if torch else "-",
-        f"{ms['XLA'] / ms['auto']:.2f}x",
-        f"{worst_error(runs['kernel'](), runs['XLA']()):.0e}",
-    ]
+def draws(types: Iterable[Any], seed: int) -> list[jax.Array]:
+    return [jax.random.normal(jax.random.key(seed + i), x.shape, x.dtype) for i, x in enumerate(types)]
+
+
+def measure(name: str, width: int, mebibytes: int, bandwidth: float, torch: bool) -> Iterable[Result]:
+    """The forward pass vouches for its kernels, and both passes together for any others."""
+    case, rows = CASES[name], max(mebibytes * 2**19 // width // 128, 1) * 128
+    args, fused, plain = draws(case.types(rows, width), 0), passes(case, True), passes(case, False)
+    seen = frozenset[Kind]()
+    for backward in [False, True][: 1 + case.backward]:
+        operands = args, draws(jax.eval_shape(plain, args, []), len(args)) if backward else []
+        label = name, f"{rows}x{width}", "both" if backward else "forward"
+        runs = {"XLA": functools.partial(plain, *operands), "kernel": functools.partial(fused, *operands)}
+        kinds = frozenset(Kind)
+        try:
+            kinds = kinds_in(fused, *operands)
+            error = float(worst_error(runs["kernel"](), runs["XLA"]()))
+            ms = milliseconds(runs | ({"torch": torch_run(case, *operands)} if torch and case.torch else {}))
+        except Exception as failure:  # The time on a GPU is better spent on the other kernels.
+            print(*label, "FAILED:", repr(failure)[:500], flush=True)
+            yield Result(kinds, args[0].nbytes, 0)
+            return
+        share = bytes_moved(fused, *operands) / ms["kernel"] / bandwidth
+        ratios = (f"{ms[peer] / ms['kernel']:.2f}x" if peer in ms else "-" for peer in ("XLA", "torch"))
+        note = ", ".join(sorted(kinds)) + ("" if error < TOLERANCE else "  WRONG")
+        print(
+            _ROW.format(*label, f"{ms['kernel']:.4f}", f"{share:.0%}", *ratios, f"{error:.0e}", note),
+            flush=True,
+        )
+        yield Result(kinds - seen or kinds, args[0].nbytes, ms["XLA"] / ms["kernel"] * (error < TOLERANCE))
+        seen = kinds
+
+
+def earned(results: Sequence[Result]) -> dict[Kind, int]:
+    """Each kind that never failed, from the least size at which it wins and above which it never loses."""
+    found = {}
+    for kind in Kind:
+        own = [result for result in results if kind in result.kinds]
+        lost = max((result.nbytes for result in own if result.speedup < TIE), default=0)
+        # Sizes within a factor of two are one size, rounded to different widths.
+        wins = [result.nbytes for result in own if result.speedup >= WIN and result.nbytes > 2 * lost]
+        if wins and all(result.speedup for result in own):
+            found[kind] = min(wins)
+    return found
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.kernels", description=__doc__)
     parser.add_argument("--case", action="append", choices=CASES, help="repeatable; by default, all")
-    parser.add_argument(
-        "--no-torch", action="store_true", help="skip torch.compile, which is slow to compile"
-    )
+    parser.add_argument("--torch", action="store_true", help="also time torch.compile, which compiles slowly")
+    parser.add_argument("--minutes", type=float, default=6, help="start no case after this long")
     options = parser.parse_args(argv)
-    torch = not options.no_torch and importlib.util.find_spec("torch") is not None
-    bandwidth = copy_bandwidth()
+    deadline, bandwidth = time.monotonic() + 60 * options.minutes, copy_bandwidth()
     print(f"{hardware()}; copy {bandwidth / 1e6:.0f} GB/s" + ("" if ON_GPU else "; no kernel runs here"))
-    header = ["case", "shape", "passes", "ms", "of copy", "vs XLA", "vs torch", "auto vs XLA", "error"]
-    for name in options.case or CASES:
-        rows = [measure(name, shape, back, bandwidth, torch) for shape in SHAPES for back in (False, True)]
-        print(table(header, rows), end="\n\n", flush=True)
+    print(_ROW.format("case", "shape", "passes", "ms", "of copy", "vs XLA", "vs torch", "error", "kernels"))
+    results: list[Result] = []
+    jobs = [
+        (name, w, size) for size in MEBIBYTES for name in options.case or CASES for w in CASES[name].widths
+    ]
+    for job in jobs:
+        if time.monotonic() > deadline:
+            print("Out of time, so the remaining cases were not measured.")
+            break
+        results += measure(*job, bandwidth, options.torch)
+    entries = ", ".join(f"Kind.{kind.name}: {nbytes}" for kind, nbytes in earned(results).items() if ON_GPU)
+    print(f"\nEARNED: dict[Kind, int] = {{{entries}}}")
 
 
 if __name__ == "__main__":

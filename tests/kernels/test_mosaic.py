@@ -9,6 +9,7 @@ import pytest
 from jax import lax, nn
 
 from ampjax import ops
+from ampjax.kernels import tiling
 from ampjax.operations import activations, arithmetic
 from ampjax.operations.table import REQUIRED
 from tests.kernels.harness import (
@@ -122,13 +123,26 @@ def test_nan_and_inf_spread_as_in_the_plain_version(name, backend):
     assert_close(got, exactly(transform(plain), x, *rest))
 
 
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("registers", [512, 0], ids=["prefetched", "short of registers"])
+def test_several_rows_at_a_time_and_a_short_last_block(registers, backend, monkeypatch):
+    monkeypatch.setattr(tiling, "MULTIPROCESSORS", 1)
+    monkeypatch.setattr(tiling, "_REGISTERS", registers)
+    args = arrays("f32[2,11,128]", "f32[128]", "f32[2,11,1]")
+
+    def fn(x, scale, weight):
+        return layer_norm(x * weight, scale)
+
+    assert_close(run(backend, with_gradients(ops.fuse(fn)), *args), exactly(with_gradients(fn), *args))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [1001, 768, 8192])
-def test_many_blocks_on_a_gpu(width):
+@pytest.mark.parametrize(("rows", "width"), [(4099, 1001), (8200, 768), (8200, 64), (1031, 8192)])
+def test_many_blocks_on_a_gpu(rows, width):
     def fn(x, bias):
         return layer_norm(x, bias) if width % 128 == 0 else chain(x, bias)
 
-    args = arrays(f"bf16[4099,{width}]", f"f32[{width}]")
+    args = arrays(f"bf16[{rows},{width}]", f"f32[{width}]")
     assert count_kernels(with_gradients(ops.fuse(fn)), *args) == 2
     assert_close(jax.jit(with_gradients(ops.fuse(fn)))(*args), exactly(with_gradients(fn), *args), 2e-2)
 

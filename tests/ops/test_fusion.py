@@ -105,6 +105,11 @@ def test_an_unused_output_is_not_stored():
     assert "f16" not in jax.jit(lambda x: fn(x)[0]).trace(X).lower(lowering_platforms=("cuda",)).as_text()
 
 
+def test_an_unused_output_adds_no_nan_to_a_gradient():
+    fn = ops.fuse(lambda x, y: (jnp.square(2 * x), jnp.sqrt(x * y)))
+    assert not np.any(jax.grad(lambda x, y: fn(x, jnp.sqrt(y))[0].sum(), (0, 1))(0 * X, 0 * Y))
+
+
 def test_a_norms_backward_kernel_reads_the_stream_and_not_its_two_terms():
     def pull(x, y, scale, g):
         return jax.vjp(lambda *args: ops.residual_rms_norm(*args, fuse=True), x, y, scale)[1]((g, 2 * g))

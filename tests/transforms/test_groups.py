@@ -1,6 +1,7 @@
 import functools
 import subprocess
 import sys
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from ampjax.kernels.group import Kind
 from ampjax.ops.fused import FusedOp
 from ampjax.ops.kernel_call import kernel_p
 from ampjax.policy import Level, Policy
-from ampjax.transforms import groups
+from ampjax.transforms import groups, maxima
 from ampjax.transforms.context import Context
 from tests.kernels.harness import (
     arrays,
@@ -134,6 +135,74 @@ def test_a_macro_of_table_operations_joins_its_neighbours_and_keeps_its_pullback
 
     assert count_kernels(jax.value_and_grad(fn), GATE[0]) == 2
     assert_close(jax.grad(fn)(GATE[0]), 6 * jnp.exp(GATE[0] + 1))
+
+
+def test_one_backward_kernel_serves_all_of_a_groups_results():
+    def fn(x, y, scale):
+        return nn.standardize(x + y) * scale, x + y
+
+    assert count_kernels(with_gradients(grouped(fn)), GATE[0], *GATE) == 2
+
+
+def test_a_mask_passes_between_kernels_as_bytes():
+    def fn(x, y):
+        mask, later = x * y > 0, jnp.cumsum(jnp.tanh(x + y), 0)
+        return jnp.where(mask, later, 0) * 2, jnp.cumsum(mask, 0)
+
+    args = arrays("f32[4,256]", "f32[4,256]")
+    first, second = calls(grouped(fn), *args)
+    assert sorted(v.dtype.name for v in first.outputs) == ["float32", "int8"]
+    assert sorted(v.dtype.name for v in second.inputs if v.shape) == ["float32", "int8"]
+    assert_close(interpreted(grouped(fn), *args), fn(*args))
+
+
+def test_code_that_is_left_to_xla_recomputes_what_a_kernel_would_have_to_store():
+    def fn(x):
+        wide = jnp.tanh(x.astype("float32"))
+        later = jnp.cumsum((wide * 2).astype(x.dtype), 0)
+        return (later * wide + 1)[1:]
+
+    (x,) = arrays("bf16[4,256]")
+    (call,) = calls(grouped(fn), x)
+    assert [v.dtype for v in call.outputs] == [x.dtype]
+    assert_close(interpreted(grouped(fn), x), exactly(fn, x))
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (lambda x, w: gate(x[1:], w[0]), "with the slice before it"),
+        (lambda x, w: jnp.concatenate([gate(x, 1), x]), "with the concatenate after it"),
+        (lambda x, w: lax.map(lambda x: gate(x, 1), x), "with the slice before it"),
+        (lambda x, w: nn.relu(x @ w + w[0]), "part of the product"),
+        (lambda x, w: jnp.exp(x).sum(0), "it only reduces"),
+        (lambda x, w: gate(lax.optimization_barrier(x.reshape(-1, 16)), w[0, :16]), "its rows are narrow"),
+    ],
+)
+def test_xla_keeps_what_it_does_in_no_more_passes(fn, reason):
+    args = GATE[0], BLOCK[1]
+    assert reason in decisions_of(fn, *args)[0].reason
+    assert not calls(grouped(fn), *args)
+
+
+def test_xla_keeps_the_optimizer():
+    def step(w, momentum, x):
+        momentum = 0.9 * momentum + jax.grad(lambda w: (x @ w).ravel()[0])(w)
+        return w - 0.1 * jnp.tanh(momentum), momentum
+
+    assert not calls(grouped(step), BLOCK[1], BLOCK[1], GATE[0])
+
+
+def test_float8_has_the_same_numbers_and_derivatives_with_maxima_from_kernels():
+    def loss(w, x):
+        return jnp.square(nn.gelu(nn.gelu(x @ w / 16) @ w / 16) @ w[:, :8]).mean()
+
+    args = arrays("f32[256,256]", "f32[256,256]")
+    fused, plain = (amp(jax.grad(loss), level="O2", matmul="float8", fuse=True) for _ in range(2))
+    assert any(not v.shape for node in calls(fused, *args) for v in node.outputs)
+    got = interpreted(fused, *args), exactly(with_gradients(fused), *args)
+    with mock.patch.object(maxima, "add_to_kernels"):
+        assert_close(got, (exactly(plain, *args), exactly(with_gradients(plain), *args)), 0.05)
 
 
 def test_a_path_out_of_a_group_and_back_splits_it():

@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from ampjax.kernels.formula import Formula
-from ampjax.kernels.projections import CHANNELS, ROWS, Projection, product_in
+from ampjax.kernels.projections import CHANNELS, ROWS, Projection, as_product
 from ampjax.kernels.vocabulary import REDUCTIONS
 
 _BF16 = jnp.bfloat16
@@ -33,7 +33,7 @@ class Matmul:
     @classmethod
     def of(cls, projection: Projection, interpret: Any = None) -> Matmul:
         prologue, convolution, epilogue = projection
-        outputs, inputs, *_ = dict(product_in(convolution).params)["dimension_numbers"].rhs_spec
+        outputs, inputs, *_ = as_product(convolution)[1]["dimension_numbers"].rhs_spec
         return cls(
             Formula.of(prologue) if prologue else None, Formula.of(epilogue), outputs < inputs, interpret
         )

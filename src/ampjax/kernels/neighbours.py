@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 
+import jax
+from jax import lax
+
 from ampjax.core.graph import Graph, Node, Value
-from ampjax.core.primitives import ELEMENTWISE, MOVES, PRODUCTS, names
+from ampjax.core.primitives import ELEMENTWISE, MOVES, names
+from ampjax.core.tracing import splice
 from ampjax.kernels import tiling
 from ampjax.kernels.group import Group, Kind
-from ampjax.kernels.projections import product_in
+from ampjax.kernels.projections import as_product
 from ampjax.kernels.tiling import Declined
 from ampjax.kernels.vocabulary import REDUCTIONS, flatten, is_broadcast
 
@@ -55,6 +60,28 @@ def epilogues(graph: Graph) -> set[Node]:
     return found
 
 
+def keep_products_apart(graph: Graph, kernels: Iterable[Node]) -> None:
+    """XLA joins matmuls that share an operand. It would then take a pass to slice a kernel's input out."""
+    read = {_before_reshapes(value).node for kernel in kernels for value in kernel.inputs}
+    dots = [node for node in graph.nodes if _product(node) == "dot_general" and not node.origin.backward]
+    sharers = Counter(dot.inputs[0] for dot in dots)
+    copies: dict[Value, Value] = {}
+    for dot in filter(read.__contains__, dots):
+        if sharers[shared := dot.inputs[0]] > 1:
+            sharers[shared] -= 1
+            last = copies.get(shared, shared)
+            dot.inputs[0] = copies[shared] = splice(_apart, [last], dot.origin, graph.nodes)[0]
+    graph.sort()
+
+
+@jax.custom_jvp
+def _apart(x: jax.Array) -> jax.Array:
+    return lax.optimization_barrier(x)
+
+
+_apart.defjvps(lambda tangent, *_: tangent)  # With no barrier, cuBLAS sums the cotangents as it writes them.
+
+
 def _is_relu(node: Node) -> bool:
     body = flatten(node.bodies[0]).nodes if node.name == "custom_jvp_call" else [node]
     return [inner.name for inner in body] == ["max"]
@@ -62,12 +89,9 @@ def _is_relu(node: Node) -> bool:
 
 def _product(node: Node | None) -> str | None:
     """The primitive of a matmul or convolution, or of the first one inside a custom derivative."""
-    if node is None or node.name in PRODUCTS:
-        return node.name if node else None
-    if node.name == "custom_jvp_call":
+    if node and node.name == "custom_jvp_call":
         return next(filter(None, map(_product, node.bodies[0].nodes)), None)
-    product = product_in(node)
-    return product and product.primitive.name
+    return as_product(node)[0] if node else None
 
 
 def _is_fusible(node: Node) -> bool:

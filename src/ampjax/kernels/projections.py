@@ -11,6 +11,7 @@ import numpy as np
 
 from ampjax.core.fused import HalfProduct
 from ampjax.core.graph import Graph, Macro, Node, Value
+from ampjax.core.primitives import PRODUCTS
 from ampjax.kernels.group import Group, Kind
 
 ROWS, CHANNELS = 128, 64  # Each side is a multiple of one of these.
@@ -23,9 +24,12 @@ class Projection(NamedTuple):
     epilogue: Group
 
 
-def product_in(node: Node) -> Any:
-    """The `Product` of a half matmul or convolution, as a pass left it or as it was traced."""
-    return node.primitive.product if isinstance(node.primitive, HalfProduct) else node.params.get("product")
+def as_product(node: Node) -> tuple[str | None, dict[str, Any]]:
+    """The primitive and parameters of a matmul or convolution, whether or not a pass has narrowed it."""
+    half = node.primitive.product if isinstance(node.primitive, HalfProduct) else node.params.get("product")
+    if half:
+        return half.primitive.name, dict(half.params)
+    return node.name if node.name in PRODUCTS else None, node.params
 
 
 def summarised(group: Group) -> Node | None:
@@ -38,14 +42,14 @@ def summarised(group: Group) -> Node | None:
 
 
 def _fits(node: Node) -> bool:
-    product = product_in(node)
-    if not product or product.primitive.name != "conv_general_dilated":
+    name, params = as_product(node)
+    if name != "conv_general_dilated" or "dimension_numbers" not in params:  # A macro may hide them.
         return False
-    params, (x, weights), y = dict(product.params), node.inputs, node.output
+    (x, weights), y = node.inputs, node.output
     image, kernel, result = params["dimension_numbers"]
     inputs, outputs = x.shape[-1], y.shape[-1]
     return (
-        x.dtype == y.dtype == product.dtype == jnp.bfloat16
+        x.dtype == y.dtype == jnp.bfloat16
         and (image, image[1], x.shape[:-1]) == (result, len(image) - 1, y.shape[:-1])
         and {*params["window_strides"], *params["lhs_dilation"], *(weights.shape[i] for i in kernel[2:])}
         == {1}

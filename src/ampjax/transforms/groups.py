@@ -67,6 +67,7 @@ class _Pass:
         if self._kernels:
             maxima.add_to_kernels(graph, self._kernels, self._fuse)
             made = swapping.swap(graph, groups, self._kernels, self._macro)
+            neighbours.keep_products_apart(graph, made)
             made = {
                 node: group for node, group in made.items() if not group.sides or self._convolution_of(group)
             }
@@ -132,6 +133,9 @@ def _open_macros(graph: Graph, wanted: Callable[[Node], bool]) -> None:
     casts: dict[tuple[Value, Any], Value] = {}
     for node in graph.nodes:
         node.inputs = [new.get(value, value) for value in node.inputs]
+        if (original := _cast_back(node)) and wanted(node):  # A kernel would store a copy.
+            new[node.output] = original
+            continue
         if (
             isinstance(node.primitive, Macro)
             and not isinstance(node.primitive, FusedProduct)
@@ -150,6 +154,15 @@ def _open_macros(graph: Graph, wanted: Callable[[Node], bool]) -> None:
         nodes.append(node)
     graph.nodes = nodes
     graph.outputs = [new.get(value, value) for value in graph.outputs]
+
+
+def _cast_back(node: Node) -> Value | None:
+    """The half value that a cast restores from float32."""
+    if node.name != "convert_element_type" or (wide := node.inputs[0]).op != node.name or not wide.node:
+        return None
+    (original,) = wide.node.inputs
+    is_half = original.dtype.name in ("bfloat16", "float16") and wide.dtype.name == "float32"
+    return original if is_half and original.aval == node.output.aval else None
 
 
 def _cast_operands(
