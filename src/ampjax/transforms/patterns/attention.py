@@ -132,7 +132,11 @@ class _Search:
         if node.name != "select_n" or not test or test.name not in ("eq", "ne"):
             return None
         x, other = (program.views[v] for v in test.inputs)
-        if x != program.views[node.inputs[1]]:
+        before = node.inputs[1]
+        if x != program.views[before] and test.name == "eq":  # It may test what an earlier step was given.
+            while before.node and self._replaced(before.node) is not None:
+                before = before.node.inputs[1]
+        if x != program.views[before]:
             return None
         if test.name == "ne":
             return math.nan if other == x and constants.number(program, node.inputs[2]) == 0 else None

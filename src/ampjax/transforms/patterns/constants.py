@@ -61,9 +61,9 @@ def _constant_nodes(program: Program, result: Value) -> set[Node] | None:
         if value.const is None and node not in nodes:
             if not node or node not in program.real or node.effectful or len(nodes) > _MOST_NODES:
                 return None
-            if not node.origin.context.cur_abstract_mesh.empty or node.name == "rng_uniform":
-                return None
-            if any(map(jax.export.is_symbolic_dim, value.shape)):
+            with node.origin.context.manager:
+                on_a_mesh = not jax.sharding.get_abstract_mesh().empty
+            if on_a_mesh or node.name == "rng_uniform" or any(map(jax.export.is_symbolic_dim, value.shape)):
                 return None
             nodes.add(node)
             pending += node.inputs
