@@ -139,3 +139,12 @@ print("result:", skipped, hashlib.sha256(step.lower(scale, w, x).as_text().encod
 """
     first, second = (output.partition("result: ")[2] for output in in_two_processes(script, tmp_path))
     assert first == second and first.startswith("[False, True, False]")
+
+
+@pytest.mark.parametrize("level", ["O1", "O2"])
+def test_values_may_cross_into_and_out_of_auto_axes_in_half(level):
+    inner = jax.sharding.auto_axes(lambda h, w: jnp.tanh(h @ w) @ w, out_sharding=P("data"))
+    step = jax.grad(lambda w, x: jnp.square(inner(jnp.tanh(x @ w), w) @ w).sum(), 1)
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        args = jax.device_put((PARAMS["head"][:, :64], X), (P(), P("data")))
+        assert 0 < rel_error(amp_jit(step, level=level)(*args), jax.jit(step)(*args)) < 3e-2

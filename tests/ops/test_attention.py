@@ -139,6 +139,18 @@ def test_sharded_batches_and_heads_are_not_gathered(axis_type):
     assert not re.search("all-gather|all-reduce|all-to-all|collective-permute", compiled.as_text())
 
 
+def test_explicitly_sharded_heads_may_share_one_key_head():
+    def model(q, k, v):
+        return jnp.einsum("bhts,bsd->bthd", jax.nn.softmax(jnp.einsum("bthd,bsd->bhts", q, k)), v)
+
+    grads = tiny_gradients(model)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("batch", "heads"), axis_types=(AxisType.Explicit,) * 2)):
+        args = jax.device_put(
+            (Q, K[:, :, 0], V[:, :, 0]), (P("batch", None, "heads"), P("batch"), P("batch"))
+        )
+        assert rel_error(amp_jit(grads, level="O0", fuse=True)(*args), jax.jit(grads)(*args)) < 1e-5
+
+
 def test_memory_grows_linearly_with_length(monkeypatch):
     monkeypatch.setattr(attention_blockwise, "block_size", lambda: 128)
 

@@ -234,6 +234,9 @@ class Spec:
         def letters(shape: Sequence[int]) -> str:
             return "".join(c for c, size in zip(string.ascii_uppercase, shape, strict=False) if size != 1)
 
+        sharding = None
+        if like is not None and jax.typeof(like).sharding.mesh.explicit_axes:  # A sum may be over shards.
+            sharding = jax.typeof(like.squeeze([i for i, size in enumerate(batch) if size == 1])).sharding
         first, second, result = matrices.replace("->", ",").split(",")
         out = jnp.einsum(
             f"{letters(a.shape[:-2])}{first},{letters(b.shape[:-2])}{second}->{letters(batch)}{result}",
@@ -241,6 +244,7 @@ class Spec:
             precision=self.precision,
             preferred_element_type=self.wide,
             _dot_general=_dot,
+            out_sharding=sharding,
         )
         return jnp.expand_dims(out, [i for i, size in enumerate(batch) if size == 1])
 

@@ -14,10 +14,16 @@ from ampjax.core.graph import Macro, Node, Value
 from ampjax.core.tracing import splice
 
 
+def cast_on_its_mesh(x: jax.Array, dtype: Any) -> jax.Array:
+    """At the edge of `auto_axes`, an array's mesh is not the current one."""
+    with jax.sharding.use_abstract_mesh(jax.typeof(x).sharding.mesh):
+        return lax.convert_element_type(x, dtype)
+
+
 def gather_in_half(dtype: Any, gather: Callable[[Any], Any]) -> Callable[[Any], list[Any]]:
     @jax.custom_jvp
     def gathered(x: Any) -> Any:
-        return gather(x.astype(dtype)).astype(x.dtype)
+        return cast_on_its_mesh(gather(cast_on_its_mesh(x, dtype)), x.dtype)
 
     gathered.defjvp(lambda primals, tangents: (gathered(*primals), gather(*tangents)))
     return lambda x: [gathered(x)]

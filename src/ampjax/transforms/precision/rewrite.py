@@ -25,7 +25,7 @@ from ampjax.policy import Level, Policy
 from ampjax.transforms.context import Context
 from ampjax.transforms.patterns import rectifiers
 from ampjax.transforms.precision.bias_gradients import broadcast_and_cast
-from ampjax.transforms.precision.early_casts import cast_before_loop, gather_in_half
+from ampjax.transforms.precision.early_casts import cast_before_loop, cast_on_its_mesh, gather_in_half
 from ampjax.transforms.precision.forms import Form
 from ampjax.transforms.precision.plan import Plan
 from ampjax.transforms.precision.program import COPIES, F32, operand_positions, operands
@@ -244,10 +244,15 @@ class _Rewriter:
 def _cast_node(value: Value, aval: Any, origin: Origin) -> Node:
     if value.shape != aval.shape:
         return Node.of(_BROADCAST_AND_CAST, [value], [aval], origin, aval=aval)
+    if not (mesh := value.aval.sharding.mesh).empty:
+        with origin.context.manager:
+            if mesh != jax.sharding.get_abstract_mesh():
+                return Node.of(_CAST_ON_ITS_MESH, [value], [aval], origin, dtype=aval.dtype)
     params = {"new_dtype": aval.dtype, "weak_type": aval.weak_type, "sharding": None}
     return Node.of(lax.convert_element_type_p, [value], [aval], origin, **params)
 
 
+_CAST_ON_ITS_MESH = Macro("cast_on_its_mesh", lambda x, dtype: [cast_on_its_mesh(x, dtype)])
 _BROADCAST_AND_CAST = Macro("broadcast_and_cast", lambda x, aval: [broadcast_and_cast(x, aval)])
 
 

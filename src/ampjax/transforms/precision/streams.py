@@ -24,9 +24,11 @@ def stream_additions(
     shapes: set[tuple[int, ...]] = set()
     for chain, additions in _chains(program, half_operands):
         is_stream = additions > 1 or _ends_a_block(program, chain[0])
-        if is_stream and additions <= _MOST_ADDITIONS and all(map(eligible, chain)):
-            shapes.update(node.output.shape for node in chain)
-            yield from chain
+        if is_stream and additions <= _MOST_ADDITIONS:
+            shapes.update(
+                node.output.shape for node in chain
+            )  # A router needs the stream, not its cotangent.
+            yield from chain if all(map(eligible, chain)) else ()
     for node in program.nodes:
         if node.name == "add_any" and node.output.shape in shapes and eligible(node):
             consumers = program.consumers(node.output, _PASS_ON)
