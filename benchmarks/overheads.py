@@ -43,9 +43,8 @@ def cached_calls() -> Iterator[list[str]]:
     ]
     for name, peer, fn, args in cases:
         runs = {"peer": functools.partial(peer(fn), *args), "ampjax": functools.partial(MIXED(fn), *args)}
-        theirs, ours = (
-            1e3 * t.cpu_ms for t in time_interleaved(runs, rounds=25, sample_seconds=0.1).values()
-        )
+        timings = time_interleaved(runs, rounds=40, sample_seconds=0.05)
+        theirs, ours = (1e6 * min(timing.cpu) for timing in timings.values())  # Noise only adds time.
         yield [name, f"{theirs:.1f} us", f"{ours:.1f} us", f"{ours / theirs:.2f}x"]
 
 
