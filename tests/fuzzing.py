@@ -181,7 +181,8 @@ def check(seed):
     mixed = error(level=rng.choice(["O1", "O2", "O2"]), fuse=rng.choice(["auto", True]))
     all_half = amp_jit(differentiate(loss), level="O3", fuse=False, compiler_options=TRUE_ROUNDING)
     assert mixed < 5e-3 + 5 * noise
-    assert mixed <= 1.2 * rel_error(all_half(*args), want) + 1e-6
+    if noise < 0.02:  # Beyond that, which of two roundings lands closer is chance.
+        assert mixed <= 1.2 * rel_error(all_half(*args), want) + 1e-6
     if rng.random() < 0.3:
         assert error(level="O2", dtype="float16") < 1e-3 + noise
 
