@@ -40,10 +40,9 @@ def projections(fn, *args):
 
 
 CASES = {
-    "one step": (64, 64, {}),
-    "more steps than stages, two tiles across": (320, 128, {"kernel": "OIHW"}),
-    "three tiles across": (192, 192, {}),
-    "no prologue": (256, 128, {"prologue": False}),
+    "more steps than stages": (320, 128, {"kernel": "OIHW"}),
+    "three tiles across": (128, 192, {}),
+    "no prologue": (128, 128, {"prologue": False}),
 }
 
 

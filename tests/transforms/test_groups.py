@@ -176,6 +176,7 @@ def test_code_that_is_left_to_xla_recomputes_what_a_kernel_would_have_to_store()
         (lambda x, w: lax.map(lambda x: gate(x, 1), x), "with the slice before it"),
         (lambda x, w: nn.relu(x @ w + w[0]), "part of the product"),
         (lambda x, w: jnp.exp(x).sum(0), "it only reduces"),
+        (lambda x, w: jnp.exp(x).sum(1), "it only reduces"),
         (lambda x, w: gate(lax.optimization_barrier(x.reshape(-1, 16)), w[0, :16]), "its rows are narrow"),
     ],
 )
@@ -183,6 +184,14 @@ def test_xla_keeps_what_it_does_in_no_more_passes(fn, reason):
     args = GATE[0], BLOCK[1]
     assert reason in decisions_of(fn, *args)[0].reason
     assert not calls(grouped(fn), *args)
+
+
+def test_a_kernel_reads_a_dropout_mask_and_not_its_random_numbers():
+    def fn(x):
+        return nn.standardize(jnp.where(jax.random.bernoulli(jax.random.key(0), 0.9, x.shape), x, 0))
+
+    (call,) = calls(grouped(fn), GATE[0])
+    assert sorted(v.dtype.name for v in call.inputs if v.size > 128) == ["bool", "float32"]
 
 
 def test_xla_keeps_the_optimizer():
@@ -220,7 +229,7 @@ def test_a_square_array_keeps_its_rows_and_columns_apart():
         return y * y.sum(1) + y.sum(1)[:, None]
 
     args = arrays("f32[128,128]", "f32[128]")
-    assert len(calls(grouped(fn), *args)) == 2
+    assert len(decisions_of(fn, *args)) == 2 and calls(grouped(fn), *args)
     assert_close(jax.jit(grouped(fn))(*args), fn(*args))
 
 

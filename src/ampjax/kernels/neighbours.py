@@ -9,8 +9,9 @@ from collections.abc import Collection, Iterable, Iterator
 import jax
 from jax import lax
 
+from ampjax.core.fused import HalfProduct
 from ampjax.core.graph import Graph, Node, Value
-from ampjax.core.primitives import ELEMENTWISE, MOVES, names
+from ampjax.core.primitives import COMPARISONS, ELEMENTWISE, MOVES, names
 from ampjax.core.tracing import splice
 from ampjax.kernels import tiling
 from ampjax.kernels.group import Group, Kind
@@ -24,6 +25,8 @@ _FUSIBLE = (
     | names("broadcast_in_dim iota gather scatter-add dynamic_update_slice argmax argmin custom_jvp_call")
     | REDUCTIONS.keys()
 )
+_MOST_STEPS_TO_A_MASK = 10
+NARROW = "its rows are narrow, so XLA would first have to repeat its small operands"
 _FREE = names("reshape squeeze")
 # What cuBLAS and cuDNN apply to a result before they store it: a bias, a residual and a relu.
 _EPILOGUE = names("add max convert_element_type")
@@ -60,6 +63,21 @@ def epilogues(graph: Graph) -> set[Node]:
     return found
 
 
+def draws(graph: Graph) -> set[Node]:
+    """The steps from random bits to a dropout mask. The mask is a quarter of what a kernel would read."""
+    found: set[Node] = set()
+    for test in (node for node in graph.nodes if node.name in COMPARISONS):
+        chain = [test]
+        while chain[-1].name in ELEMENTWISE and len(chain) < _MOST_STEPS_TO_A_MASK:
+            large = [v for v in chain[-1].inputs if v.size == test.output.size and not is_broadcast(v)]
+            if len(large) != 1 or not large[0].node:
+                break
+            chain.append(large[0].node)
+        if chain[-1].name == "bitcast_convert_type":
+            found.update(chain)
+    return found
+
+
 def keep_products_apart(graph: Graph, kernels: Iterable[Node]) -> None:
     """XLA joins matmuls that share an operand. It would then take a pass to slice a kernel's input out."""
     read = {_before_reshapes(value).node for kernel in kernels for value in kernel.inputs}
@@ -67,11 +85,19 @@ def keep_products_apart(graph: Graph, kernels: Iterable[Node]) -> None:
     sharers = Counter(dot.inputs[0] for dot in dots)
     copies: dict[Value, Value] = {}
     for dot in filter(read.__contains__, dots):
-        if sharers[shared := dot.inputs[0]] > 1:
+        shared, weights = dot.inputs[:2]
+        # With few rows, as in decoding, the slices cost less than one more matmul.
+        if sharers[shared] > 1 and 16 * shared.size > weights.size and _reads_as_stored(dot):
             sharers[shared] -= 1
             last = copies.get(shared, shared)
             dot.inputs[0] = copies[shared] = splice(_apart, [last], dot.origin, graph.nodes)[0]
     graph.sort()
+
+
+def _reads_as_stored(dot: Node) -> bool:
+    """Otherwise products share a cast or a scaling, which a barrier would have each repeat."""
+    half = dot.primitive.product if isinstance(dot.primitive, HalfProduct) else None
+    return not half or (half.dtype == dot.inputs[0].dtype and half.operands[0].scaled_to is None)
 
 
 @jax.custom_jvp
@@ -106,8 +132,8 @@ class Neighbours:
         self._grouped = {member.node for group in groups for member in group.members}
 
     def check(self, group: Group, operations: Iterable[str]) -> None:
-        """Raises `Declined` if a kernel would add a pass over memory. One that reduces rows saves more."""
-        if group.row:
+        """Raises `Declined` if a kernel would add a pass over memory. One that normalises saves more."""
+        if _normalises(group):
             return
         inputs = [value for value in group.inputs if group.is_full(value)]
         for value in inputs:
@@ -118,7 +144,7 @@ class Neighbours:
                 raise Declined(f"XLA fuses it with the {source.op or 'slice'} before it")
         own = {member.node for member in group.members}
         full = list(filter(group.is_full, group.axes))
-        if not any(map(self._is_stored, full)) and group.sides:
+        if not any(map(self._is_stored, full)) and group.kind != Kind.ELEMENTWISE:
             raise Declined("it only reduces, which XLA too does in one pass")
         for value in full:
             readers = [(node, direct) for node, direct in self._readers(value) if node not in own]
@@ -126,12 +152,11 @@ class Neighbours:
                 raise Declined("XLA writes it straight into the loop's stacked result")
             if readers and not self._is_stored(value) and all(self._fuses(*pair) for pair in readers):
                 raise Declined(f"XLA fuses it with the {readers[0][0].name} after it")
-        if group.kind != Kind.ELEMENTWISE:
-            return
-        if math.prod(group.domain) >= tiling.THREADS and tiling.choose(group).widened_bytes(group):
-            raise Declined("its rows are narrow, so a kernel would take two launches to XLA's one")
+        elementwise = group.kind == Kind.ELEMENTWISE
+        if repeats_operands(group, share=0 if elementwise else 0.25):  # Even a launch loses a tie.
+            raise Declined(NARROW)
         after_product = any(_product(_before_reshapes(value).node) for value in inputs)
-        if after_product and _EPILOGUE.issuperset(operations):
+        if after_product and elementwise and _EPILOGUE.issuperset(operations):
             raise Declined("the library can do it as part of the product before it")
 
     def _fuses(self, node: Node, direct: bool) -> bool:
@@ -151,6 +176,21 @@ class Neighbours:
                     pending.append(node.output)
                 else:
                     yield node, view is value
+
+
+def repeats_operands(group: Group, share: float = 0.25) -> bool:
+    """Whether XLA must write more than this share of a byte for each element, to fill the kernel's rows."""
+    size = math.prod(group.domain)
+    return size >= tiling.THREADS and tiling.choose(group).widened_bytes(group) > share * size
+
+
+def _normalises(group: Group) -> bool:
+    """Whether it uses a row's statistic on the row, for which XLA reads the row again."""
+    statistics: set[Value] = set()
+    for member in group.members:
+        if member.row or not statistics.isdisjoint(member.node.inputs):
+            statistics.update(member.results)
+    return any(map(group.is_full, statistics))
 
 
 def _before_reshapes(value: Value) -> Value:

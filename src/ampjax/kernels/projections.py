@@ -37,8 +37,8 @@ def summarised(group: Group) -> Node | None:
     pixels = tuple(range(len(group.domain) - 1))
     if group.kind != Kind.COLUMNS or any(member.side != pixels for member in group.sides.values()):
         return None
-    value, *others = group.inputs
-    return value.node if value.node and not others and group.is_full(value) and _fits(value.node) else None
+    source = inputs[0].node if len(inputs := group.inputs) == 1 and group.is_full(inputs[0]) else None
+    return source if source and _fits(source) else None
 
 
 def _fits(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections import Counter
 from collections.abc import Callable
@@ -56,7 +57,7 @@ class _Pass:
         graph = self._graph
         _open_macros(graph, self._is_wanted)
         graph.prune()
-        left = neighbours.updates(graph) | neighbours.epilogues(graph)
+        left = neighbours.updates(graph) | neighbours.epilogues(graph) | neighbours.draws(graph)
         groups = grouping.find(graph, lambda node: node not in left and self._is_wanted(node))
         candidates = {group: names for group in groups if (names := _operations(group)).total() > 1}
         surroundings = neighbours.Neighbours(graph, candidates, sliced)
@@ -106,7 +107,12 @@ class _Pass:
 
     def _macro(self, group: Group) -> Macro:
         body = group.graph()
-        if group in self._kernels:
+        # What it recomputes may have brought in the statistics of rows.
+        if group in self._kernels and group.sides and not group.row and neighbours.repeats_operands(group):
+            self._record(
+                group.members[-1].node, "+".join(_operations(copy.copy(group))), "XLA", neighbours.NARROW
+            )
+        elif group in self._kernels:
             return Macro("kernel", functools.partial(kernel_call.call, body, fuse=self._fuse))
         return Macro("recomputed", lambda *args: walker.evaluate(body, args))
 
@@ -169,10 +175,12 @@ def _cast_operands(
     node: Node, product: Product, casts: dict[tuple[Value, Any], Value], nodes: list[Node]
 ) -> None:
     """A product narrows its own operands, which is too late for a kernel that has stored them wide."""
-    # The product's own cast has the better derivative, so it stays until the derivative has been taken.
-    if lacks_range(product.dtype) or not node.origin.differentiated:
+    if lacks_range(product.dtype):
         return
     for i, value in enumerate(node.inputs[:2]):
+        # A plain cast rounds the gradient, if that is still to be taken.
+        if not (node.origin.differentiated or product.operands[i].round_gradient):
+            continue
         if value.dtype != product.dtype and value.node and vocabulary.entry_of(value.node):
             if (key := (value, product.dtype)) not in casts:
                 (casts[key],) = tracing.splice(lambda x: x.astype(product.dtype), [value], node.origin, nodes)
