@@ -12,6 +12,7 @@ from ampjax import amp_jit, check, compare
 from ampjax.core.tracing import trace
 from ampjax.report.probes import weight_by_weight
 from ampjax.report.remedy import smallest
+from ampjax.transforms import pipeline
 from tests.support import TRUE_ROUNDING, Draws, half_share, rel_error
 from tests.transforms.precision.field_cases import CASES
 
@@ -135,3 +136,19 @@ def test_an_optimizer_holds_a_few_weights_at_a_time():
         return most
 
     assert most_held(weight_by_weight(graph)) <= 6 < 2 * len(weights) <= most_held(graph.nodes)
+
+
+def test_errors_are_those_of_the_rewritten_norms(monkeypatch):
+    def normalised(w, x):
+        y = jax.lax.conv(x, w, (1, 1), "SAME")
+        mean, variance = y.mean((0, 2, 3), keepdims=True), y.var((0, 2, 3), keepdims=True)
+        return jax.lax.conv(jax.nn.relu((y - mean) * jax.lax.rsqrt(variance + 1e-5)), w, (1, 1), "SAME")
+
+    draws, ran = Draws(), []
+    monkeypatch.setattr(
+        pipeline, "rearrange", lambda *args, real=pipeline.rearrange: ran.append(real(*args)) or ran[-1]
+    )
+    report = check(
+        amp_jit(normalised, level="O2"), draws.normal(16, 16, 3, 3) / 12, draws.normal(4, 16, 16, 16)
+    )
+    assert ran == [True] and report.ok and 0 < max(report.errors.values()) < 0.2

@@ -19,7 +19,7 @@ from ampjax.report.capture import Captured, capture, recipe_of
 from ampjax.report.probes import Run, error
 from ampjax.report.render import Bars, Rendered, Table, short
 from ampjax.report.residuals import with_backward_pass
-from ampjax.transforms import patterns, precision
+from ampjax.transforms import patterns, pipeline, precision
 from ampjax.tuning.progress import Progress
 
 _GRADIENTS = "gradients"
@@ -105,6 +105,8 @@ class _Checker:
         precision.apply(self._plan, self._context)
         got = Run(self._graph, self._captured.arrays, watch=True)
         blame.compare(got.probes, self._want.probes)
+        if pipeline.rearrange(self._plan, self._context):  # Its steps have no float32 twins to blame.
+            got = Run(self._graph, self._captured.arrays, watch=False)
         errors = self._errors(got)
         worst = [
             outputs[max(self._parts[part], key=lambda i: error([got.outputs[i]], [self._want.outputs[i]]))]
@@ -128,7 +130,9 @@ class _Checker:
         self._progress(f"looking for a fix, trial {self._trials}")
         graph, context = self._captured.fresh(keep_f32=(*self._captured.policy.keep_f32, *keep_f32))
         patterns.apply(graph, context)
-        precision.apply(precision.Plan(graph, context), context)
+        plan = precision.Plan(graph, context)
+        precision.apply(plan, context)
+        pipeline.rearrange(plan, context)
         return self._errors(Run(graph, self._captured.arrays, watch=False))
 
     def search(self) -> list[str] | None:

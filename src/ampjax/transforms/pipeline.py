@@ -45,10 +45,17 @@ def rewrite(graph: Graph, context: Context) -> None:
     _finish(plan, context)
 
 
-def _finish(plan: precision.Plan, context: Context) -> None:
-    precision.apply(plan, context)
+def rearrange(plan: precision.Plan, context: Context) -> bool:
+    """The algebra that follows an applied plan, and moves its roundings. Returns whether there was any."""
+    known = len(context.decisions)
     convnets.apply(plan, context)
     precision.fold_into_projections(plan, context.decisions)
+    return len(context.decisions) > known
+
+
+def _finish(plan: precision.Plan, context: Context) -> None:
+    precision.apply(plan, context)
+    rearrange(plan, context)
     groups.apply(plan.program.graph, context)
     precision.share_cotangents(plan)
     late_residuals.apply(plan.program.graph, context.policy)
