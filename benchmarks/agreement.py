@@ -11,7 +11,7 @@ from benchmarks.workloads import Workload
 LOSS_TOLERANCE = 0.01
 TOLERANCE = 0.05
 # Rounding flips the ReLUs that are near zero, so a ResNet's gradient moves by about the root of the
-# rounding error, under Flax and PyTorch too.
+# rounding error, under Flax and PyTorch too. It flips a router's close choices in the same way.
 RELU_GRADIENT_TOLERANCE = 0.35
 WORST_ARRAY_TOLERANCE = 0.7
 
@@ -25,7 +25,8 @@ class Errors(NamedTuple):
 
     def acceptable(self, workload: Workload) -> bool:
         """False for NaN too."""
-        tolerance = RELU_GRADIENT_TOLERANCE if workload.uses_sgd and workload.train else TOLERANCE
+        flips = workload.uses_sgd or getattr(workload.model, "experts", 0)
+        tolerance = RELU_GRADIENT_TOLERANCE if flips and workload.train else TOLERANCE
         return (
             self.loss <= LOSS_TOLERANCE
             and self.overall <= tolerance
