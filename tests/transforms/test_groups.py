@@ -171,7 +171,7 @@ def test_code_that_is_left_to_xla_recomputes_what_a_kernel_would_have_to_store()
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (lambda x, w: gate(x[1:], w[0]), "with the slice before it"),
+        (lambda x, w: nn.relu6(x[1:] + w[0]), "with the slice before it"),
         (lambda x, w: jnp.concatenate([gate(x, 1), x]), "with the concatenate after it"),
         (lambda x, w: lax.map(lambda x: gate(x, 1), x), "with the slice before it"),
         (lambda x, w: nn.relu(x @ w + w[0]), "part of the product"),
@@ -182,7 +182,8 @@ def test_code_that_is_left_to_xla_recomputes_what_a_kernel_would_have_to_store()
 )
 def test_xla_keeps_what_it_does_in_no_more_passes(fn, reason):
     args = GATE[0], BLOCK[1]
-    assert reason in decisions_of(fn, *args)[0].reason
+    (decision,) = decisions_of(fn, *args)
+    assert reason in decision.reason
     assert not calls(grouped(fn), *args)
 
 

@@ -41,9 +41,9 @@ def _switch_off_if_asked(node: Node, origin: Origin, context: Context) -> None:
 
 def _swap_groups(graph: Graph, outer: Origin | None, context: Context, scan: Node | None = None) -> None:
     """`scan` is the one of which the graph is the body."""
-    _Pass(graph, outer, context).run(_sliced(scan) if scan else set())
+    decided = _Pass(graph, outer, context).run(_sliced(scan) if scan else set())
     for node in graph.nodes:
-        if node.primitive is not kernel_call.kernel_p:
+        if node.primitive is not kernel_call.kernel_p and node not in decided:
             for body in node.bodies:
                 _swap_groups(body, node.origin.within(outer), context, node if node.name == "scan" else None)
 
@@ -53,7 +53,8 @@ class _Pass:
         self._graph, self._outer, self._context, self._fuse = graph, outer, context, context.policy.fuse
         self._kernels: dict[Group, None] = {}
 
-    def run(self, sliced: set[Value]) -> None:
+    def run(self, sliced: set[Value]) -> set[Node]:
+        """Returns the nodes that it has decided on. A call among them is not to get kernels inside."""
         graph = self._graph
         _open_macros(graph, self._is_wanted)
         graph.prune()
@@ -73,6 +74,7 @@ class _Pass:
                 node: group for node, group in made.items() if not group.sides or self._convolution_of(group)
             }
             projections.join(graph, made, self._projection)
+        return left | {member.node for group in groups for member in group.members}
 
     def _is_wanted(self, node: Node) -> bool:
         policy = self._context.policy.at(node.origin.within(self._outer))
