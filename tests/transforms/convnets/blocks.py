@@ -1,13 +1,13 @@
 """Convolutions with norms in many spellings, and how to hold them to float32."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.flatten_util import ravel_pytree
 
 from ampjax import amp, amp_jit
 from ampjax.core import devices
@@ -15,6 +15,7 @@ from tests.support import TRUE_ROUNDING, Draws, decisions, rel_error
 
 N, H, NARROW, WIDE = 4, 16, 8, 16
 PIXELS = (0, 1, 2)
+QUICKLY = {**TRUE_ROUNDING, "xla_backend_optimization_level": 0}  # These tests spend their time compiling.
 
 
 def conv(x, w, stride=1, numbers="NHWC", **options):
@@ -76,21 +77,30 @@ def rewrites(fn, *args, **options):
     return ["folded" if "folds" in reason else op for op, reason in kinds]
 
 
+def flat(tree):
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
 def errors(fn, want, *args):
     """Of the loss, of all the weights' gradients together, and of the images' gradient."""
-    loss, (weights, images) = jax.jit(fn, compiler_options=TRUE_ROUNDING)(*args)
+    loss, (weights, images) = jax.jit(fn, compiler_options=QUICKLY)(*args)
     pairs = zip((loss, weights, images), (want[0], *want[1]), strict=True)
-    return np.array([rel_error(ravel_pytree(a)[0], ravel_pytree(b)[0]) for a, b in pairs])
+    return np.array([rel_error(flat(a), flat(b)) for a, b in pairs])
 
 
-def check(loss, args, expected, outside=False, limit=0.02, **options):
+@functools.cache
+def in_float32(loss):
+    return jax.jit(with_gradients(loss), compiler_options=QUICKLY)
+
+
+def check(loss, args, expected, outside=False, **options):
     """Holds the rewrites to `expected`, and the results to float32's."""
     options = {"level": "O2", **options}
     done = rewrites(loss if outside else with_gradients(loss), *args, **options)
     assert done == expected, done
     fn = with_gradients(amp(loss, **options)) if outside else amp(with_gradients(loss), **options)
-    found = errors(fn, jax.jit(with_gradients(loss))(*args), *args)
-    assert (found < limit).all(), found
+    found = errors(fn, in_float32(loss)(*args), *args)
+    assert found.max() < 0.02, found
 
 
 @contextlib.contextmanager

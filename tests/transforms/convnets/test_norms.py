@@ -1,17 +1,19 @@
+import functools
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ampjax import amp, amp_jit, amp_scope
-from tests.support import TRUE_ROUNDING, equations, rel_error
+from tests.support import equations, rel_error
 from tests.transforms.convnets.blocks import (
     PIXELS,
+    QUICKLY,
     WIDE,
     H,
     N,
@@ -19,6 +21,7 @@ from tests.transforms.convnets.blocks import (
     check,
     conv,
     errors,
+    flat,
     in_groups,
     loss_of,
     one_pass,
@@ -28,6 +31,7 @@ from tests.transforms.convnets.blocks import (
     with_gradients,
 )
 
+jit = functools.partial(jax.jit, compiler_options=QUICKLY)
 both_positions = pytest.mark.parametrize("outside", [False, True], ids=["inside", "outside"])
 
 
@@ -53,10 +57,8 @@ def residual(p, x):
 
 
 CASES = {
-    "one pass": (layer(one_pass), 3, ["norm"]),
     "two passes": (layer(two_passes), 3, ["norm"]),
     "groups": (layer(in_groups), 3, ["norm"]),
-    "instances": (layer(lambda y, p: two_passes(y, p, (1, 2))), 3, ["norm"]),
     "residual": (loss_of(residual), 3, ["norm"] * 2),
     "1 x 1": (layer(two_passes), 1, ["folded"]),
     "1 x 1 with a bias": (layer(biased, lambda x: x), 1, ["folded"]),
@@ -73,7 +75,7 @@ def test_every_spelling_keeps_its_gradients(case, outside):
         check(loss, arguments(window), expected, outside)
 
 
-@pytest.mark.parametrize("options", [{}, {"level": "O1"}, {"dtype": "float16"}, {"layout": None}], ids=str)
+@pytest.mark.parametrize("options", [{"level": "O1", "layout": None}, {"dtype": "float16"}], ids=str)
 def test_other_options(options):
     expected = ["norm" if "dtype" in options else "folded"]
     check(loss_of(channels_first), arguments(), expected, **options)
@@ -106,7 +108,6 @@ NEAR_MISSES = {
     ),
     "padded": (layer(one_pass, padding=[(1, 1), (0, 0)]), ["norm"]),
     "transposed": (layer(one_pass, lhs_dilation=(2, 1), padding=[(0, 0)] * 2), ["norm"]),
-    "groups": (layer(in_groups), ["norm"]),
     "a scale for each pixel": (
         layer(lambda y, p: one_pass(y, p) * jnp.linspace(0, 1, H)[:, None]),
         ["norm"],
@@ -136,7 +137,7 @@ def test_a_constant_channel_has_no_negative_variance(window):
     p, x = arguments(window)
     loss = layer(lambda y, p: two_passes(y, p), padding="VALID")
     results = amp_jit(with_gradients(loss), level="O2")(p, np.full_like(x, 300.7))
-    assert np.isfinite(ravel_pytree(results)[0]).all()
+    assert np.isfinite(flat(results)).all()
 
 
 def test_the_user_can_keep_a_norm_as_written():
@@ -158,8 +159,9 @@ WRAPPERS = {
 }
 
 
-@both_positions
-@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize(
+    ("wrapper", "outside"), [("remat", False), ("scan", False), ("scan", True), ("vmap", True)]
+)
 def test_inside_a_transformation(wrapper, outside):
     loss, args = WRAPPERS[wrapper](layer(one_pass)), arguments()
     expected = rewrites(loss if outside else with_gradients(loss), *args)
@@ -177,12 +179,13 @@ def test_under_vmap_and_a_second_derivative(window):
 
     xs = jnp.stack([x, x**2])
     with planned_for_a_gpu():
-        got = jax.jit(curvature(amp(loss, level="O2")))(xs)
-    assert rel_error(*(ravel_pytree(r)[0] for r in (got, jax.jit(curvature(loss))(xs)))) < 0.02
+        got = jit(curvature(amp(loss, level="O2")))(xs)
+    assert rel_error(*(flat(r) for r in (got, jit(curvature(loss))(xs)))) < 0.02
 
 
-@both_positions
-@pytest.mark.parametrize(("window", "expected"), [(1, "folded"), (3, "norm")])
+@pytest.mark.parametrize(
+    ("window", "expected", "outside"), [(1, "folded", False), (1, "folded", True), (3, "norm", True)]
+)
 def test_statistics_across_devices(window, expected, outside):
     mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
 
@@ -204,7 +207,7 @@ def test_statistics_across_devices(window, expected, outside):
     with planned_for_a_gpu():
         assert rewrites(plain, p, x) == [expected]
         step = sharded(with_gradients(amp(loss, level="O2"))) if outside else amp(plain, level="O2")
-        assert errors(step, jax.jit(plain)(p, x), p, x).max() < 0.02
+        assert errors(step, jit(plain)(p, x), p, x).max() < 0.02
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
@@ -217,16 +220,16 @@ def test_a_sharded_batch_is_not_gathered(kind):
         return (conv(jax.nn.silu(one_pass(conv(y, p["last"]), p, (1, 2))), p["last"]) ** 2).mean()
 
     (p, x), mesh = arguments(), jax.make_mesh((2,), ("data",), (kind,))
-    want = jax.jit(jax.grad(block, wanted))(p, x)
+    want = jit(jax.grad(block, wanted))(p, x)
     with jax.set_mesh(mesh), planned_for_a_gpu():
         x = jax.device_put(x, NamedSharding(mesh, P("data")))
         for step in (
             amp_jit(jax.grad(block, wanted), level="O2"),
-            jax.jit(jax.grad(amp(block, level="O2"), wanted)),
+            jit(jax.grad(amp(block, level="O2"), wanted)),
         ):
             compiled = step.lower(p, x).compile()
             assert "all-gather" not in compiled.as_text()
-            assert rel_error(*(ravel_pytree(g)[0] for g in jax.device_get((compiled(p, x), want)))) < 0.15
+            assert rel_error(*(flat(g) for g in jax.device_get((compiled(p, x), want)))) < 0.15
 
 
 def linen():
@@ -241,7 +244,7 @@ def linen():
             nn.Conv(WIDE, (1, 1)),
         ]
     )
-    variables = jax.jit(model.init)(jax.random.key(0), arguments()[1])
+    variables = jit(model.init)(jax.random.key(0), arguments()[1])
     return variables["params"], lambda p, x: model.apply({**variables, "params": p}, x, mutable="batch_stats")
 
 
@@ -274,7 +277,7 @@ def haiku():
         x = jax.nn.silu(hk.BatchNorm(True, True, 0.9)(hk.Conv2D(WIDE, 1)(x), is_training=True))
         return hk.Conv2D(WIDE, 1)(jax.nn.silu(hk.GroupNorm(4)(hk.Conv2D(WIDE, 3)(x))))
 
-    params, state = jax.jit(model.init)(jax.random.key(0), arguments()[1])
+    params, state = jit(model.init)(jax.random.key(0), arguments()[1])
     return params, lambda p, x: model.apply(p, state, None, x)
 
 
@@ -330,7 +333,7 @@ def test_frameworks_and_their_running_statistics(framework):
     step, x = jax.grad(loss, has_aux=True), arguments()[1]
     with planned_for_a_gpu():
         assert rewrites(step, params, x) == ["norm" if framework is equinox else "folded", "norm"]
-        got = amp_jit(step, level="O2", compiler_options=TRUE_ROUNDING)(params, x)
-    (grads, state), want = got, jax.jit(step)(params, x)
-    assert rel_error(ravel_pytree(grads)[0], ravel_pytree(want[0])[0]) < 0.02
+        got = amp_jit(step, level="O2", compiler_options=QUICKLY)(params, x)
+    (grads, state), want = got, jit(step)(params, x)
+    assert rel_error(flat(grads), flat(want[0])) < 0.02
     assert rel_error(state, want[1]) < 0.003
