@@ -16,6 +16,7 @@ from ampjax.core import devices
 from ampjax.ops import float8_dot
 from ampjax.ops.cpu_dot import bind_fenced, contraction_last
 from ampjax.ops.float8_dot import Quantised
+from ampjax.ops.gathered_weight import as_multiplied
 from ampjax.ops.scaling import lacks_range, scaled
 
 Some = Mapping[int, jax.Array]  # Some of a list's arrays, by position.
@@ -154,7 +155,8 @@ class Chunks:
     def __init__(self, arrays: Sequence[jax.Array], projection: Projection):
         x, w = arrays[:2]
         self.arrays, self.projection, self.vocabulary = arrays, projection, Vocabulary(w.shape[1])
-        self.x, self.table = x.astype(projection.dtype), _aligned(w.T.astype(projection.dtype), 0)
+        self.x = x.astype(projection.dtype)
+        self.table = as_multiplied(_aligned(w.T.astype(projection.dtype), 0), self.x)
         if projection.float8:  # Out here, so that it is not made for each chunk.
             values, factor = float8_dot.quantised(self.table, float8_dot.FLOAT8_FORWARD)
             self._float8_weight = Quantised(float8_dot.summed_last(values, [0]), factor)

@@ -62,7 +62,7 @@ def absorb(graph: Graph) -> None:
 def is_sign_test(node: Node) -> bool:
     """Whether it is `x > 0`, which rounding x to bfloat16 does not change."""
     zero = node.inputs[1].const if node.name == "gt" else None
-    return isinstance(zero, int | float | np.ndarray | np.generic) and np.ndim(zero) == 0 and zero == 0
+    return isinstance(zero, int | float | np.ndarray | np.generic) and np.ndim(zero) == 0 and not zero
 
 
 def _is_relu(node: Node) -> bool:
