@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import pytest
 
 from ampjax import amp, amp_jit
+from benchmarks import hopper
+from benchmarks.launches import launches
 from tests.hopper.compiled import kernels, shaped, traffic
 
 X = shaped(8, 512, 512)
@@ -35,7 +37,7 @@ def step(model, position):
         "inside": amp_jit(jax.grad(model.apply), level="O2"),
         "outside": jax.jit(jax.grad(amp(model.apply, level="O2"))),
     }[position]
-    return kernels(jitted, jax.eval_shape(model.init, jax.random.key(0), X), X)
+    return hopper.compile_for_card(jitted, jax.eval_shape(model.init, jax.random.key(0), X), X)
 
 
 @pytest.mark.parametrize(
@@ -44,13 +46,18 @@ def step(model, position):
     ids=["GPT", "BERT"],
 )
 def test_o2_moves_fewer_bytes_than_flax_bfloat16(model):
-    flax = traffic(step(model.clone(dtype=jnp.bfloat16), "plain"))
+    flax = traffic(launches(step(model.clone(dtype=jnp.bfloat16), "plain").hlo))
     for position in "inside", "outside":
-        found = step(model, position)
+        found = launches(step(model, position).hlo)
         assert traffic(found) < flax
         assert not [
             k.name for k in found if "f32[8,512,2048]" in k.signature or "f32[4096,2048]" in k.signature
         ]
+
+
+def test_a_relu_keeps_one_array():
+    flax = step(Blocks(nn.relu, dtype=jnp.bfloat16), "plain").temporary_bytes
+    assert all(step(Blocks(nn.relu), where).temporary_bytes < 1.1 * flax for where in ("inside", "outside"))
 
 
 def test_cotangents_are_concatenated_once():

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from ampjax import amp, amp_jit
-from ampjax.ops.extrema import EXTREMA, relu
+from ampjax.ops.extrema import EXTREMA, relu, relu_by_result, relu_stored_for_derivative
 from tests.support import Draws, rel_error
 
 
@@ -63,6 +63,8 @@ def test_rectifiers_in_a_custom_rule():
     ("ours", "plain"),
     [
         (lambda x, y: relu(x), lambda x, y: jax.nn.relu(x)),
+        (lambda x, y: relu_by_result(x), lambda x, y: jax.nn.relu(x)),
+        (lambda x, y: relu_stored_for_derivative(x), lambda x, y: jax.nn.relu(x)),
         (EXTREMA[lax.max_p].bind, lax.max),
         (EXTREMA[lax.min_p].bind, lax.min),
     ],

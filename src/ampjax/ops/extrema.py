@@ -68,3 +68,15 @@ def _by_result_jvp(
     out, (tangent,) = relu_by_result(*primals), tangents
     # Without the cast, XLA would turn this back into a test of the operand.
     return out, lax.select(out.astype(jnp.float32) > 0, tangent, lax.full_like(tangent, 0))
+
+
+@jax.custom_jvp
+def relu_stored_for_derivative(x: jax.Array) -> jax.Array:
+    """A relu whose derivative reads its result, which the next matmul keeps. XLA would keep its operand."""
+    return relu(x)
+
+
+@relu_stored_for_derivative.defjvp
+def _stored_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    out, (tangent,) = lax.optimization_barrier(relu(*primals)), tangents
+    return out, lax.select(out > 0, tangent, lax.full_like(tangent, 0))

@@ -29,7 +29,7 @@ from ampjax.ops.float8_dot import FLOAT8_BACKWARD, float8_dot, quantised
 from ampjax.ops.scaling import lacks_range, scaled
 
 F32 = jnp.dtype("float32")
-_WIDE = 128
+_WIDE = 128  # Features on each side of a weight's gradient, from which cuBLAS is expected to run it.
 
 
 class Operand(NamedTuple):

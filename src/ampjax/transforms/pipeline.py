@@ -14,6 +14,7 @@ from ampjax.layout import choice as layout
 from ampjax.policy import DECIDED
 from ampjax.transforms import convnets, groups, late_residuals, patterns, precision, recompute
 from ampjax.transforms.context import Context
+from ampjax.transforms.patterns import rectifiers
 
 Run = Callable[[Graph, Context, Sequence[Any]], Sequence[Any]]
 
@@ -49,6 +50,7 @@ def rearrange(plan: precision.Plan, context: Context) -> bool:
     """The algebra that follows an applied plan, and moves its roundings. Returns whether there was any."""
     known = len(context.decisions)
     convnets.apply(plan, context)
+    rectifiers.absorb(plan.program.graph)
     precision.fold_into_projections(plan, context.decisions)
     return len(context.decisions) > known
 

@@ -8,7 +8,6 @@ from ampjax.transforms.context import Context
 from ampjax.transforms.convnets import moments, norms, pooling
 from ampjax.transforms.convnets.affine import Algebra
 from ampjax.transforms.convnets.narrow_side import NarrowNorm, is_convolution
-from ampjax.transforms.patterns import rectifiers
 from ampjax.transforms.precision import Plan
 
 
@@ -46,4 +45,3 @@ def _rewrite(graph: Graph, outer: Origin | None, plan: Plan, context: Context) -
             if isinstance(norm, NarrowNorm):
                 reason = "its moments follow from its 1 x 1 convolution's input, so it folds into the weights"
             record("norm", reason, norm.sums[0].node)
-    rectifiers.absorb(graph)

@@ -7,12 +7,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import lax
 
 from ampjax.core import compat
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.origin import Origin
 from ampjax.core.primitives import names
-from ampjax.ops.extrema import EXTREMA, relu, relu_by_result
+from ampjax.ops.extrema import EXTREMA, relu, relu_by_result, relu_stored_for_derivative
 from ampjax.policy import Level, Policy
 
 _EPILOGUE = names("add sub mul div reshape squeeze transpose concatenate")
@@ -31,32 +32,54 @@ class _Relu(Macro):
 
 _RELU = _Relu("max", lambda x, zero: [relu(x)])
 _ABSORBED_RELU = _Relu("max", lambda x, zero: [relu_by_result(x)])
+_DENSE_RELU = _Relu("max", lambda x, zero: [relu(x)])  # Between a dense layer and a matmul.
+_STORED_RELU = _Relu("max", lambda x, zero: [lax.optimization_barrier(relu_stored_for_derivative(x))])
+_RELU_STORED_IF_DIFFERENTIATED = _Relu("max", lambda x, zero: [relu_stored_for_derivative(x)])
 
 
 def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
     convolved: set[Value] = set()  # Results of convolutions, and their biases, norms and residuals.
     rectified: dict[Value, Value] = {}
-    for node, origin in graph.walk(outer):
+    nodes = list(graph.walk(outer))
+    dense = {
+        v.node for node, _ in nodes if node.name == "dot_general" for v in node.inputs if _follows_bias(v)
+    }
+    for node, origin in nodes:
         if node.name == "conv_general_dilated" or (
             node.name in _EPILOGUE and convolved.intersection(node.inputs)
         ):
             convolved.add(node.output)
         elif node.name in ("max", "min") and policy.at(origin).level != Level.O0:
             node.primitive = EXTREMA.get(node.primitive, node.primitive)
-        elif _is_relu(node) and node.inputs[0] in convolved and policy.at(origin).fuses:
+        elif _is_relu(node) and policy.at(origin).fuses and (node.inputs[0] in convolved or node in dense):
             zero = np.float32(0)
             node.inputs.append(Value(jax.typeof(zero), const=zero))
-            node.primitive, node.params, node.bodies = _RELU, {}, []
+            node.primitive, node.params, node.bodies = _DENSE_RELU if node in dense else _RELU, {}, []
             rectified[node.inputs[0]] = node.output
         elif is_sign_test(node) and node.inputs[0] in rectified:
             node.inputs[0] = rectified[node.inputs[0]]  # So that only the relu's result need be stored.
 
 
 def absorb(graph: Graph) -> None:
-    """After a half bias or residual, keeps only a relu's result for a derivative taken from outside."""
-    for node in graph.nodes:
-        if node.primitive is _RELU and node.inputs[0].op == "add" and node.output.dtype.itemsize == 2:
-            node.primitive = _ABSORBED_RELU
+    """After a half bias or residual, keeps only a relu's result for its derivative."""
+    for node, origin in graph.walk():
+        if (
+            isinstance(node.primitive, _Relu)
+            and node.inputs[0].op == "add"
+            and node.output.dtype.itemsize == 2
+        ):
+            if node.primitive is _RELU:
+                node.primitive = _ABSORBED_RELU
+            elif node.primitive is _DENSE_RELU:
+                node.primitive = _STORED_RELU if origin.differentiated else _RELU_STORED_IF_DIFFERENTIATED
+
+
+def _follows_bias(value: Value) -> bool:
+    """Whether it is a call, as a relu is, on a dense layer's result."""
+    if not value.node or value.op != "custom_jvp_call" or not value.node.inputs:
+        return False
+    add = value.node.inputs[0].node
+    return add is not None and add.name == "add" and any(v.op == "dot_general" for v in add.inputs)
 
 
 def is_sign_test(node: Node) -> bool:
