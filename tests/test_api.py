@@ -212,6 +212,16 @@ def test_export_with_a_symbolic_batch():
         assert 0 < rel_error(exported.call(X, W), fn(X, W)) < 2e-2
 
 
+def test_export_with_a_symbolic_number_of_layers():
+    def layers(x, stack):
+        return jax.lax.scan(lambda x, w: (x + jnp.tanh(x @ w), None), x, stack)[0].sum()
+
+    stack = jnp.stack([jnp.eye(32) / 3] * 3)
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 32, 32"), jnp.float32)
+    exported = jax.export.export(jax.jit(amp(jax.grad(layers, 1), level="O2")))(X, shape)
+    assert 0 < rel_error(exported.call(X, stack), jax.grad(layers, 1)(X, stack)) < 2e-2
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_empty_arrays(dtype):
     fn = jax.grad(lambda x, w: net(x, w).sum(), 1)

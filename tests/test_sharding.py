@@ -10,7 +10,7 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from ampjax import amp, amp_jit
+from ampjax import amp, amp_jit, ops
 from tests.support import Draws, decisions, in_two_processes, op_types, rel_error
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 8, reason="needs eight devices")
@@ -101,6 +101,42 @@ def test_a_bias_gradient_gathers_no_cotangent(kind, activation):
         mixed = jax.jit(jax.grad(amp(layers, level="O2"), (0, 1))).lower(*args).compile()
         assert gathers(mixed) == 0
         assert rel_error(mixed(*args), jax.jit(jax.grad(layers, (0, 1)))(*args)) < 2e-2
+
+
+@pytest.mark.parametrize("specs", [(P(None, "data"), P()), (P(), P(None, None, None, "data"))], ids=str)
+def test_attention_split_by_queries_or_features_under_explicit_axes(specs):
+    def written(q, v):
+        return jnp.einsum("bhts,bshe->bthe", jax.nn.softmax(jnp.einsum("bthe,bshe->bhts", q, keys)), v)
+
+    keys = D.normal(2, 16, 2, 16) / 4
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        args = jax.device_put((keys + 1, keys - 1), specs)
+        assert rel_error(amp_jit(written, fuse=True)(*args), jax.jit(written)(*args)) < 2e-2
+        direct = jax.jit(jax.grad(lambda q, v: ops.attention(q, keys, v, scale=1).sum(), 1))(*args)
+    assert rel_error(direct, jax.grad(lambda q, v: written(q, v).sum(), 1)(keys + 1, keys - 1)) < 1e-5
+
+
+def pooled(w, x, **options):
+    y = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"), **options)
+    return lax.reduce_window(y, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID").sum()
+
+
+@pytest.mark.parametrize(
+    ("fn", "spec"),
+    [
+        (lambda w, x: pooled(w, x, out_sharding=P("data")), P(None, None, None, "data")),
+        (
+            jax.shard_map(lambda *a: lax.psum(pooled(*a), "data"), in_specs=(P(), P("data")), out_specs=P()),
+            P(),
+        ),
+    ],
+    ids=["fully sharded", "shard_map"],
+)
+def test_a_pooled_convolution_with_grad_outside(fn, spec):
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        args = jax.device_put((D.normal(1, 1, 16, 16), D.normal(4, 8, 8, 16)), (spec, P("data")))
+        got = jax.jit(jax.grad(amp(fn, dtype="float16")))(*args)
+        assert rel_error(got, jax.jit(jax.grad(fn))(*args)) < 0.1
 
 
 def test_an_explicit_reshard_moves_half():

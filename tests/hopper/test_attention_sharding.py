@@ -113,3 +113,15 @@ def test_a_shard_map_over_some_axes_compiles_in_blocks():
     hlo = compiled(loss, AxisType.Auto)
     assert not query_shapes(hlo) and f"{T},{T}]" not in hlo
     assert {found[:2] for found in collectives(hlo)} <= {("all-reduce", "f32"), ("all-reduce", "pred")}
+
+
+@pytest.mark.parametrize(("key_heads", "shard"), [(4, "4,4"), (1, "2,8")], ids=["heads", "examples"])
+def test_a_sharded_sequence_is_traded_and_not_gathered(key_heads, shard):
+    mesh = Mesh(np.reshape(hopper.cards(8), (4, 2)), ("data", "sequence"))
+    sharding = NamedSharding(mesh, P("data", "sequence"))
+    q, k = (jax.ShapeDtypeStruct((B, T, n, D), "float32", sharding=sharding) for n in (H, key_heads))
+    grad = jax.grad(lambda *args: jax.nn.dot_product_attention(*args, is_causal=True).std(), (0, 1, 2))
+    with hopper.as_target():
+        hlo = hopper.compile_lowered(amp_jit(grad, level="O2").lower(q, k, k)).as_text()
+    assert query_shapes(hlo) == {f"bf16[{shard},{T},{D}]"}
+    assert "all-gather" not in {kind for kind, _, _ in collectives(hlo)}

@@ -300,7 +300,7 @@ def test_an_exported_function_runs_in_blocks(with_cudnn):
         (P("a", None, "b"), P("a", None, "b"), 2, (1, T, 2, D)),
         (P("a", None, "b"), P("a"), 1, (1, T, 2, D)),
         (P(None, None, ("a", "b")), P(), 2, (B, T, 1, D)),
-        (P("a", "b"), P("a", "b"), 2, (1, T, H, D)),
+        (P("a", "b"), P("a", "b"), 2, (1, T, 2, D)),
     ],
     ids=["batch and heads", "one key head", "fewer key heads than shards", "sequence"],
 )
@@ -316,7 +316,7 @@ def test_the_cudnn_path_takes_any_sharding(simulated_cudnn, queries, keys, key_h
     assert rel_error(compiled(*placed), quickly(step("bias", by_jax))(*args)) < 2e-2
     assert simulated_cudnn["forward", shard] and simulated_cudnn["backward", shard]
     gathered = re.findall(r"= \w+(\S+){\S+ all-gather", compiled.as_text())
-    assert set(gathered) <= {f"[{B},{T},2,{D}]"} or shard[2] == H  # At most the keys and values.
+    assert set(gathered) <= {f"[{B},{T},2,{D}]"} or queries[1]  # At most the keys and values.
 
 
 def test_the_cudnn_path_keeps_explicit_shardings(simulated_cudnn):

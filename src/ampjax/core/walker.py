@@ -69,6 +69,8 @@ def _jit(node: Node, args: list[Any], run: Callable[..., Any]) -> Sequence[Any]:
 def _scan(node: Node, args: list[Any], run: Callable[..., Any]) -> Sequence[Any]:
     params = dict(node.params)
     consts, carried = params.pop("num_consts"), params.pop("num_carry")
+    if jax.export.is_symbolic_dim(params["length"]):  # `lax.scan` takes it only from the operands.
+        del params["length"]
 
     def body(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
         out = run(*args[:consts], *carry, *xs)

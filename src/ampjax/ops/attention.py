@@ -89,10 +89,18 @@ def attention(
         dtype=dtype,
         output_dtype=dtype,
     )
-    if dtype == jnp.float32 and (scope := fused_by_caller()):
+    if spec.is_split([jax.typeof(x) for x in args]):
+        sharding = jax.typeof(args[0]).sharding
+        run = functools.partial(_run, spec)
+        return jax.sharding.auto_axes(run, axes=sharding.mesh.explicit_axes, out_sharding=sharding)(*args)
+    return _run(spec, *args)
+
+
+def _run(spec: Spec, *args: jax.Array) -> jax.Array:
+    if spec.dtype == jnp.float32 and (scope := fused_by_caller()):
         with scope:
             return plain(spec, *args)
-    return (fused_attention(spec) if all(sizes) else functools.partial(plain, spec))(*args)
+    return (fused_attention(spec) if all(spec.sizes) else functools.partial(plain, spec))(*args)
 
 
 def _sizes(query: jax.Array, key: jax.Array, value: jax.Array) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ from ampjax.core import compat, devices
 from ampjax.ops.attention_sharding import partitioned
 
 # One letter for each axis: batch, query heads, key heads, or "." for one that stays whole.
-_QUERIES, _KEYS, _ROWS, _SCORES, _LENGTHS = "b.n.", "b.k.", "bn.", "bn..", "b"
+_QUERIES, _KEYS, _ROWS, _SCORES, _LENGTHS = "btn.", "bsk.", "bnt", "bn..", "b"
 _OLDEST = 91002  # Earlier ones have no window beside a bias, and two of them no attention at all.
 _ANY_BIAS_GRADIENT = 91800
 _LARGEST_GRID = 65535

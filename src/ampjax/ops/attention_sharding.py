@@ -25,10 +25,11 @@ def partitioned(
 ) -> Sequence[jax.Array]:
     """Runs `kernel` on each shard. Its first two arguments are the queries and the keys.
 
-    A role has a letter for each axis: "b" batch, "n" query heads, "k" key heads, "." one that stays whole.
+    A role has a letter for each axis: "b" batch, "n" query heads, "k" key heads, "t" queries, "s" keys,
+    "." any other. The kernel gets the last three whole.
     """
-    (batch, _, heads, _), key_heads = args[0].shape, args[1].shape[2]
-    sizes = {"b": batch, "n": heads, "k": key_heads}
+    (batch, queries, heads, _), (_, keys, key_heads, _) = args[0].shape, args[1].shape
+    sizes = {"b": batch, "n": heads, "k": key_heads, "t": queries, "s": keys}
     shapes = [x.shape for x in (*args, *jax.eval_shape(kernel, *args))]
     # An axis of size 1 is broadcast, and so stays whole.
     every = [
@@ -37,21 +38,29 @@ def partitioned(
     ]
 
     def partition(mesh: Any, operands: Any, _: Any) -> tuple:
-        def count(axes: Any) -> int:
-            names = () if axes is None else axes if isinstance(axes, tuple) else (axes,)
+        def count(names: Sequence[str]) -> int:
             return math.prod(mesh.shape[name] for name in names)
 
-        by_batch, _, by_head = (*operands[0].sharding.spec, None, None, None)[:3]
+        entries = (*operands[0].sharding.spec, None, None, None)[:3]
+        by_batch, by_row, by_head = (tuple(jax.tree.leaves(entry)) for entry in entries)
+        for name in by_row:  # Devices that share a sequence trade it for heads or examples, all to all.
+            if key_heads % count((*by_head, name)) and batch % count((*by_batch, name)) == 0:
+                by_batch += (name,)
+            elif _divides_heads(count((*by_head, name)), heads, key_heads):
+                by_head += (name,)
         parts = count(by_head)
         # With fewer key heads than shards, each shard is given them all and picks its own.
-        picks = parts > key_heads and parts % key_heads == 0 and heads % parts == 0
+        picks = parts > key_heads and _divides_heads(parts, heads, key_heads)
         by_key = None if key_heads % parts else by_head
         over = {
             "b": None if batch % count(by_batch) else by_batch,
             "n": by_head if picks else by_key,
             "k": by_key,
         }
-        shardings = [NamedSharding(mesh, PartitionSpec(*map(over.get, role))) for role in every]
+        shardings = [
+            NamedSharding(mesh, PartitionSpec(*(over.get(letter) or None for letter in role)))
+            for role in every
+        ]
 
         # Under an explicit mesh, JAX would annotate these with shardings, which XLA cannot take so late.
         @_without_mesh
@@ -74,13 +83,17 @@ def partitioned(
         return mesh, on_shards, shardings[len(args) :], tuple(shardings[: len(args)])
 
     numbers = itertools.count()
-    factors = {"b": "b", "n": "n", "k": "n" if heads == key_heads else "k"}
+    factors = {"b": "b", "n": "n", "k": "n" if heads == key_heads else "k", "t": "t", "s": "s"}
     named = [" ".join(factors.get(letter) or f"x{next(numbers)}" for letter in role) for role in every]
     run = custom_partitioning(lambda *shards: list(kernel(*shards)))
     run.def_partition(
         partition, sharding_rule=f"{', '.join(named[: len(args)])} -> {', '.join(named[len(args) :])}"
     )
     return run(*args)
+
+
+def _divides_heads(parts: int, heads: int, key_heads: int) -> bool:
+    return key_heads % parts == 0 or (parts % key_heads == 0 and heads % parts == 0)
 
 
 def _without_mesh(fn: Callable[..., Any]) -> Callable[..., Any]:

@@ -112,6 +112,14 @@ class Spec:
     def lengths(self) -> tuple[int, int]:
         return self.sizes[self.row], self.sizes[self.column]
 
+    def is_split(self, avals: Sequence[Any]) -> bool:
+        """Whether an explicit mesh axis splits the arguments by anything but examples and heads."""
+        return any(
+            entry and next((label for label in labels if self.sizes[label] > 1), None) not in self.batch
+            for aval, axes in zip(avals, self.inputs, strict=True)
+            for entry, labels in zip(aval.sharding.spec, axes, strict=True)
+        )
+
     def lowered(self, dtype: Any) -> Spec:
         """With half operands. A float16 result would force a float16 cotangent, which nothing has scaled."""
         stored = jnp.dtype(jnp.float32 if lacks_range(dtype) else dtype)

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import zero_from_primal
 
 from ampjax.ops.fused import vary_alike
 
@@ -67,10 +68,10 @@ def with_winners(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
 def _with_winners_jvp(window: Window, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
     pooled, winners = with_winners(*primals, window)
     pick = jax.linear_transpose(lambda g: spread(g, winners, window, primals[0].shape), pooled)
-    return (pooled, winners), (*pick(*tangents), np.zeros(winners.shape, jax.dtypes.float0))
+    return (pooled, winners), (*pick(*tangents), zero_from_primal(winners, symbolic_zeros=True))
 
 
-with_winners.defjvp(_with_winners_jvp)
+with_winners.defjvp(_with_winners_jvp, symbolic_zeros=True)
 max_pool.defjvp(lambda window, x, dx: jax.jvp(lambda x: with_winners(x, window)[0], x, dx))
 
 

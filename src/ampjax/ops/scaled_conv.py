@@ -20,11 +20,13 @@ def convolve(
     lhs: jax.Array, rhs: jax.Array, scale_lhs: bool, dtype: Any, params: dict[str, Any]
 ) -> jax.Array:
     """Returns float32. No element exceeds the largest of `lhs` times the sum of its filter's magnitudes."""
-    _, (_, *summed), (batch, _, *pixels) = params["dimension_numbers"]
+    _, (_, *summed), (batch, features, *pixels) = params["dimension_numbers"]
     largest = jnp.max(magnitudes(lhs), initial=0).astype(jnp.float32)
     lhs, factor = scaled(lhs, dtype, _HEADROOM) if scale_lhs else (lhs.astype(dtype), 1.0)
     rhs = rhs.astype(jnp.float32)
     factors = factor_for(magnitudes(rhs).sum(summed) * jnp.maximum(largest / factor, 1), dtype)
     rhs = (rhs * lax.expand_dims(1 / factors, summed)).astype(dtype)
     result = lax.conv_general_dilated_p.bind(lhs, rhs, **dict(params, preferred_element_type=dtype))
+    if (sharding := jax.typeof(result).sharding).mesh.explicit_axes:
+        factors = jax.reshard(factors, sharding.update(spec=jax.P(sharding.spec[features])))
     return result.astype(jnp.float32) * lax.expand_dims(factors, (batch, *pixels)) * factor

@@ -355,6 +355,8 @@ def _match(program: Program, node: Node, policy: Policy) -> Match | None:
         if reason := why_unmatched(program, node):
             raise Declined(reason)
         return None
+    if spec.is_split([value.aval for value in inputs]):
+        raise Declined("its sequence or its features are split over an explicit mesh axis")
     depth, features = spec.shape((spec.depth, spec.features))
     width = min(depth, features, spec.lengths[1])
     lowerable = spec.precision is None and spec.dtype == jnp.float32
