@@ -20,6 +20,7 @@ from jax.interpreters import ad, batching, mlir
 
 from ampjax.core.graph import CallPrimitive
 from ampjax.core.tracing import standard_promotion
+from ampjax.ops.lent_derivative import with_derivative_of
 
 Flags = tuple[bool, ...]
 
@@ -53,7 +54,8 @@ class FusedOp:
         @jax.custom_jvp
         @standard_promotion()
         def fused(*args: Any) -> tuple[Any, Any]:
-            return self.forward(*args)
+            out, residuals = self.forward(*lax.stop_gradient(args))
+            return with_derivative_of(self.plain, out, *args), residuals
 
         @functools.partial(fused.defjvp, symbolic_zeros=True)
         def fused_jvp(args: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
@@ -73,7 +75,9 @@ class FusedOp:
         @jax.custom_jvp
         @standard_promotion()
         def fused_pullback(args: Sequence[Any], cotangent: Any, saved: Any) -> list[Any]:
-            return _chosen(self.backward(args, *saved, cotangent, wanted), wanted)
+            found = self.backward(*lax.stop_gradient((args, *saved, cotangent)), wanted)
+            leaves, tree = jax.tree.flatten((args, cotangent))
+            return with_derivative_of(lambda *xs: plain(*tree.unflatten(xs)), _chosen(found, wanted), *leaves)
 
         @fused_pullback.defjvp
         def fused_pullback_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:

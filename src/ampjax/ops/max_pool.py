@@ -19,6 +19,7 @@ from jax import lax
 from jax.custom_derivatives import zero_from_primal
 
 from ampjax.ops.fused import vary_alike
+from ampjax.ops.lent_derivative import with_derivative_of
 
 _NOWHERE, _NO_MATCH = np.int8(-1), np.int8(-2)
 _LABELS = 128
@@ -62,7 +63,7 @@ def with_winners(x: jax.Array, window: Window) -> tuple[jax.Array, jax.Array]:
     pooled, winners = lax.reduce_window(
         tuple(vary_alike(x.view(bits), labels)), start, first_largest, *window
     )
-    return pooled.view(x.dtype), winners
+    return with_derivative_of(lambda x: max_pool(x, window), pooled.view(x.dtype), x), winners
 
 
 def _with_winners_jvp(window: Window, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:

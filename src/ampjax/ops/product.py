@@ -26,6 +26,7 @@ from ampjax.core.walker import bind, evaluate
 from ampjax.ops import convolution_sum, scaled_conv
 from ampjax.ops.cpu_dot import bind_fenced, contraction_last, is_pointwise, pointwise_convolution
 from ampjax.ops.float8_dot import FLOAT8_BACKWARD, float8_dot, quantised
+from ampjax.ops.lent_derivative import with_derivative_of
 from ampjax.ops.scaling import lacks_range, scaled
 
 F32 = jnp.dtype("float32")
@@ -174,7 +175,7 @@ def _saved(product: Product, primals: Sequence[Any]) -> list[Any]:
 def _tangent(product: Product, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
     narrow, terms = lacks_range(product.dtype), []
     for i in (0, 1):
-        if isinstance(tangents[i], ad.Zero | jax.custom_derivatives.SymbolicZero):
+        if isinstance(tangents[i], ad.Zero):
             continue
         args, roles = list(saved), list(product.operands)
         args[i] = tangents[i]
@@ -185,24 +186,11 @@ def _tangent(product: Product, saved: Sequence[Any], tangents: Sequence[Any]) ->
     return functools.reduce(jnp.add, terms)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _with_derivative(product: Product, value: Any, *args: Any) -> Any:
-    """`value`, which is the product of `args`, with that product's derivative."""
-    return value
-
-
-def _with_derivative_jvp(product: Product, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    return _with_derivative(product, *primals), _tangent(product, primals[1:], tangents[1:])
-
-
-_with_derivative.defjvp(_with_derivative_jvp, symbolic_zeros=True)
-
-
 def _jvp(primals: Any, tangents: Any, *, product: Product, jaxpr: Any) -> tuple[Any, Any]:
     # The plain version is inlined so that remat policies, which look for JAX's primitives, find it.
     saved = _saved(product, primals)
     value = _plain(product, *map(lax.stop_gradient, saved))
-    return _with_derivative(product, value, *saved), _tangent(product, saved, tangents)
+    return with_derivative_of(product, value, *saved), _tangent(product, saved, tangents)
 
 
 def with_maxima(product: Product, lhs: Any, rhs: Any, maxima: dict[int, Any]) -> jax.Array:
@@ -210,7 +198,7 @@ def with_maxima(product: Product, lhs: Any, rhs: Any, maxima: dict[int, Any]) ->
     operands, known = lax.stop_gradient(((lhs, rhs), maxima))
     left, right = (quantised(operands[i], product.operands[i].scaled_to, known.get(i)) for i in (0, 1))
     value = float8_dot(left, right, product.result_dtype, **dict(product.params))
-    return _with_derivative(product, value, lhs, rhs)
+    return with_derivative_of(product, value, lhs, rhs)
 
 
 def _batch(args: Any, axes: Any, *, product: Product, jaxpr: Any) -> tuple[Any, int]:

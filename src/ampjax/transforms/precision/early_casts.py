@@ -7,11 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from ampjax.core import calls, compat
 from ampjax.core.graph import Macro, Node, Value
 from ampjax.core.tracing import splice
+from ampjax.ops.lent_derivative import with_derivative_of
 
 
 def cast_on_its_mesh(x: jax.Array, dtype: Any) -> jax.Array:
@@ -29,13 +31,11 @@ def gather_in_half(dtype: Any, gather: Callable[[Any], Any]) -> Callable[[Any], 
     return lambda x: [gathered(x)]
 
 
-@jax.custom_jvp
 def stand_in(half: jax.Array, wide: jax.Array) -> jax.Array:
     """The value of `half` with the type and derivative of `wide`. XLA cancels the cast against the next."""
-    return half.astype(wide.dtype)
+    return with_derivative_of(jnp.asarray, half.astype(wide.dtype), wide)
 
 
-stand_in.defjvp(lambda primals, tangents: (stand_in(*primals), tangents[1]))
 _STAND_IN = Macro("cast_earlier", lambda half, wide: [stand_in(half, wide)])
 
 
