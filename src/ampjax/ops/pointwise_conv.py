@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from ampjax.core import devices
 from ampjax.core.tracing import trace
 from ampjax.ops.fused import FusedOp, vary_alike
 from ampjax.ops.product import F32, Operand, Product
@@ -46,18 +47,45 @@ def _project_jvp(axis: int, primals: Sequence[Any], tangents: Sequence[Any]) -> 
     return project(x, matrix, axis), functools.reduce(jnp.add, terms)
 
 
-def project_onto(x: jax.Array, matrix: jax.Array, bias: jax.Array, axis: int) -> jax.Array:
-    """`x @ matrix + bias` in half. The bias's gradient is summed in float32."""
-    y = project(x, matrix, axis)
-    return y + jnp.broadcast_to(lax.expand_dims(bias, _others(y, axis)), y.shape).astype(BF16)
+def plus_bias(y: jax.Array, bias: jax.Array, axis: int) -> jax.Array:
+    """In `y`'s dtype. The bias's gradient is summed in float32."""
+    return y + jnp.broadcast_to(lax.expand_dims(bias, _others(y, axis)), y.shape).astype(y.dtype)
 
 
-def correction(x: jax.Array, matrix: jax.Array, bias: jax.Array, axis: int) -> jax.Array:
-    """A small `x @ matrix + bias`, for a larger convolution to accumulate onto.
+def rounding_error(x: jax.Array) -> jax.Array:
+    """What `x` loses in bfloat16."""
+    return lax.stop_gradient(x - lax.reduce_precision(x, jnp.finfo(BF16).nexp, jnp.finfo(BF16).nmant))
 
-    Added to a result that is already rounded, much of it would be lost.
+
+def times(row: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`row @ matrix`, in float32 on any platform."""
+    return (row[:, None] * matrix).sum(0)
+
+
+def mean_projection(mean: jax.Array, matrix: jax.Array) -> jax.Array:
+    """The mean of what `project` gives. Every pixel has the same error from rounding the matrix."""
+    return times(mean, matrix - rounding_error(matrix))
+
+
+def corrected(large: jax.Array, x: jax.Array, matrix: jax.Array, bias: jax.Array, axis: int) -> jax.Array:
+    """`large + x @ matrix + bias`, where cuDNN adds the last two before it rounds `large`, a convolution.
+
+    They would be lost if added later. The bias cancels the mean of `large`, so it goes in two half parts.
     """
-    return lax.optimization_barrier(project_onto(x, matrix, bias, axis))
+    if devices.on_cpu():  # It would round each half sum.
+        return plus_bias(large.astype(F32) + project(x, matrix, axis), bias, axis).astype(BF16)
+    fine = rounding_error(bias)
+    small = lax.optimization_barrier(plus_bias(project(x, matrix, axis), fine, axis))
+    return plus_bias(large, bias - fine, axis) + small
+
+
+def centred(x: jax.Array, axis: int) -> tuple[jax.Array, jax.Array]:
+    """A half array less the mean of its middle row, and that mean. It takes no pass to find."""
+    rows = _others(x, axis)[1]
+    sample = lax.index_in_dim(lax.stop_gradient(x), x.shape[rows] // 2, rows)
+    centre = sample.astype(F32).mean(_others(x, axis))
+    centre -= rounding_error(centre)
+    return plus_bias(x, -centre, axis), centre
 
 
 def mean_outer(x: jax.Array, y: jax.Array, axis: int) -> jax.Array:
@@ -79,7 +107,7 @@ def with_moments(x: jax.Array, axis: int) -> tuple[jax.Array, ...]:
         (stored, mean, _), (direct, of_mean, of_covariance) = out, cotangents
         share = stored.shape[axis] / stored.size
         matrix = (of_covariance + of_covariance.T) * share
-        return [direct + correction(stored, matrix, of_mean * share - (mean[:, None] * matrix).sum(0), axis)]
+        return [corrected(direct, stored, matrix, of_mean * share - mean_projection(mean, matrix), axis)]
 
     return FusedOp(plain, lambda x: (plain(x), ()), backward)(x)
 

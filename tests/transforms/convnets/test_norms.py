@@ -10,8 +10,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ampjax import amp, amp_jit, amp_scope
-from tests.support import equations, rel_error
+from tests.support import Draws, equations, rel_error
 from tests.transforms.convnets.blocks import (
+    NARROW,
     PIXELS,
     QUICKLY,
     WIDE,
@@ -138,6 +139,28 @@ def test_a_constant_channel_has_no_negative_variance(window):
     loss = layer(lambda y, p: two_passes(y, p), padding="VALID")
     results = amp_jit(with_gradients(loss), level="O2")(p, np.full_like(x, 300.7))
     assert np.isfinite(flat(results)).all()
+
+
+@pytest.mark.parametrize("spread", [1, 0])
+def test_a_folded_norm_centres_an_input_with_a_large_mean(spread):
+    def block(p, x):
+        return conv(two_passes(conv(x, p["first"]), {"scale": 1, "shift": 0}), jnp.eye(WIDE)[None, None])
+
+    p, x = arguments()
+    assert rewrites(block, p, x) == ["folded"]
+    assert abs(jit(amp(block, level="O2"))(p, x * spread + 30.3).mean(PIXELS)).max() < 5e-3
+
+
+@both_positions
+def test_a_folded_norm_passes_back_a_centred_cotangent(outside):
+    def loss(offset, p, x):
+        pooled = jax.nn.silu(one_pass(conv(x + offset, p["first"]), p)).mean((1, 2))
+        return (pooled @ p["last"][0, 0]).sum()
+
+    p, x = arguments()[0], Draws().normal(16, 48, 48, NARROW) + 1
+    grad = jax.grad(amp(loss, level="O2")) if outside else amp(jax.grad(loss), level="O2")
+    cotangent = jit(grad)(np.zeros_like(x), p, x)
+    assert abs(cotangent.mean(PIXELS)).max() < 0.01 * cotangent.std()
 
 
 def test_the_user_can_keep_a_norm_as_written():

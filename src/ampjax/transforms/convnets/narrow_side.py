@@ -3,6 +3,8 @@
 With `y = x @ W`, the mean of `y` is `mean(x) @ W` and its variance is the diagonal of `W' cov(x) W`.
 So the statistics are known first, the norm folds into the weights as in inference, and `y` never exists.
 Backward, the two convolutions that read `a * y + b * g + c` are split into their terms in the same way.
+
+`x` is stored roughly centred. Otherwise a large mean would turn each rounding into an offset for every pixel.
 """
 
 from __future__ import annotations
@@ -45,9 +47,11 @@ class NarrowNorm(Norm):
             weights = weights.node.inputs[0]  # To round them once.
         self._weights = Lazy(_matrix, weights, rows=inputs, columns=outputs)
         x = Lazy(_subsampled, self._input, image=self._image, strides=self._strides)
+        x, self._centre = (Lazy(pointwise_conv.centred, x, axis=self._axis, index=i) for i in range(2))
         self._x, self._x_mean, spread = (
             Lazy(pointwise_conv.with_moments, x, axis=self._axis, index=i) for i in range(3)
         )
+        self._input_mean = Lazy(lax.add, self._centre, self._x_mean)
         self._x_with_y = Lazy(_exact_matmul, spread, self._weights)
 
     @staticmethod
@@ -74,7 +78,7 @@ class NarrowNorm(Norm):
     def mean(self, array: Value) -> Expression:
         if array is not self.y:
             return super().mean(array)
-        return self._per_channel(Lazy(_column, self._x_mean))
+        return self._per_channel(Lazy(_column, self._input_mean))
 
     def variance(self) -> Expression:
         return Lazy(not_negative, self._per_channel(self._x_with_y))
@@ -109,7 +113,8 @@ class NarrowNorm(Norm):
         return new
 
     def _normalised(self, value: Value, form: Affine, users: Users) -> dict[Value, Expression]:
-        operands = self._x, self._weights, *self._coefficients(form, self.y, None)
+        coefficients = self._coefficients(form, self.y, None)
+        operands = self._x, self._x_mean, self._centre, self._weights, *coefficients
 
         def folded(like: Value) -> Expression:
             return Lazy(_folded, *operands, axis=self._axis, dtype=like.dtype, shape=like.shape)
@@ -133,10 +138,8 @@ class NarrowNorm(Norm):
             if not (_is_pointwise(conv) and lhs == out == self._image and params["window_strides"] == ones):
                 return None
             matrix = Lazy(_matrix, conv.inputs[1], rows=rhs[1], columns=rhs[0])
-            (c,) = self._coefficients(form, None)
-            dense = Lazy(
-                _input_gradient, self._x, _rounded(g), self._weights, matrix, a, b, c, axis=self._axis
-            )
+            arrays = self._x, self._x_mean, _rounded(g), self.mean(g)
+            dense = Lazy(_input_gradient, *arrays, self._weights, matrix, a, b, mean, axis=self._axis)
             pads = zip(lhs[2:], params["padding"], params["lhs_dilation"], strict=True)
             widths = tuple((axis, (*map(int, edges), step - 1)) for axis, edges, step in pads)
             return Lazy(_padded, dense, widths=widths, dtype=conv.output.dtype)
@@ -150,7 +153,7 @@ class NarrowNorm(Norm):
             or any(conv.output.shape[axis] != 1 for axis in out[2:])
         ):
             return None
-        operands = self._x_with_y, self._x_with(g), self._x_mean, a, b, mean
+        operands = self._x_with_y, self._x_with(g), self._input_mean, a, b, mean
         like = {"shape": conv.output.shape, "dtype": conv.output.dtype, "transposed": out[0] > out[1]}
         return Lazy(_weight_gradient, *operands, count=self.count, **like)
 
@@ -249,21 +252,28 @@ def _covariance(x: jax.Array, g: jax.Array, x_mean: jax.Array, g_mean: jax.Array
 
 
 def _folded(
-    x: jax.Array, weights: jax.Array, scale: jax.Array, shift: jax.Array, axis: int, dtype: Any, shape: Shape
+    x: jax.Array, x_mean: jax.Array, centre: jax.Array, *terms: jax.Array, axis: int, dtype: Any, shape: Shape
 ) -> jax.Array:
-    if dtype == BF16:
-        return pointwise_conv.project_onto(x, weights * scale, shift, axis).reshape(shape)
-    shift = lax.expand_dims(shift, [i for i in range(x.ndim) if i != axis])
-    return (pointwise_conv.project(x, weights * scale, axis).astype(F32) + shift).reshape(shape)
+    """`((x + centre) @ weights) * scale + shift`."""
+    weights, scale, shift = terms
+    matrix = weights * scale
+    mean = pointwise_conv.times(x_mean + centre, weights) * scale + shift
+    bias = mean - pointwise_conv.mean_projection(x_mean, matrix)
+    projected = pointwise_conv.project(x, matrix, axis).astype(dtype)
+    return pointwise_conv.plus_bias(projected, bias, axis).reshape(shape)
 
 
 def _input_gradient(
-    x: jax.Array, g: jax.Array, weights: jax.Array, back: jax.Array, *abc: jax.Array, axis: int
+    x: jax.Array, x_mean: jax.Array, g: jax.Array, g_mean: jax.Array, *terms: jax.Array, axis: int
 ) -> jax.Array:
-    """`(a * (x @ weights) + b * g + c) @ back`."""
-    a, b, c = (v[:, None] * back for v in abc)
-    small = pointwise_conv.correction(x, weights @ a, c.sum(0), axis)
-    return pointwise_conv.project(g, b, axis) + small
+    """`(a * (x @ weights) + b * g + c) @ back`, where the first factor has that `mean`."""
+    weights, back, a, b, mean = terms
+    of_x, of_g = weights @ (a[:, None] * back), b[:, None] * back
+    reached = pointwise_conv.mean_projection(x_mean, of_x) + pointwise_conv.mean_projection(
+        g_mean.ravel(), of_g
+    )
+    bias = pointwise_conv.times(mean.ravel(), back) - reached
+    return pointwise_conv.corrected(pointwise_conv.project(g, of_g, axis), x, of_x, bias, axis)
 
 
 def _weight_gradient(
