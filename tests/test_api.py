@@ -228,6 +228,27 @@ def test_empty_arrays(dtype):
     assert not amp_jit(fn, level="O2", dtype=dtype)(X[:0], W).any()
 
 
+def test_a_weak_result_stays_weak():
+    square = amp_jit(lambda s: jnp.full((32, 32), s) @ jnp.full((32, 32), s))
+    assert (square(2.0) * jnp.bfloat16(1)).dtype == jnp.bfloat16 and not square(jnp.float32(2)).weak_type
+
+
+def test_decorating_again_does_not_trace_again_or_keep_the_function():
+    traces = []
+
+    def fn(x, n):
+        traces.append(n)
+        return x @ x.T * n
+
+    for level in "O1", "O1", "O2", "O1":
+        amp_jit(fn, level=level, static_argnames=["n"])(X, 2)
+    assert len(traces) == 2
+    alive = weakref.ref(fn)
+    del fn
+    gc.collect()
+    assert alive() is None
+
+
 def test_disable_jit_and_debug_nans():
     with jax.disable_jit():
         assert 0 < rel_error(amp_jit(net, level="O2")(X, W), net(X, W)) < 2e-2

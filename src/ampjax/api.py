@@ -7,6 +7,7 @@ import difflib
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
@@ -99,7 +100,8 @@ def amp_jit(
     policy = _policy(level, dtype, allow, block, lists, keep_f32, layout, fuse, matmul)
 
     def decorate(fn: Callable[..., Any]) -> AmpJitted:
-        return AmpJitted(Recipe(fn, policy, jit_options))
+        recipe = Recipe(fn, policy, jit_options)
+        return AmpJitted(recipe, _shared_jits(recipe))
 
     return decorate if fn is None else decorate(fn)
 
@@ -152,7 +154,7 @@ class Recipe:
             raise TypeError(f"Expected a function to decorate, but got {self.fn!r}.{hint}")
 
     def build(self) -> Any:
-        return _unjitted(self) if self.jit_options is None else AmpJitted(self)
+        return _unjitted(self) if self.jit_options is None else AmpJitted(self, _jits(self))
 
     @property
     def owner(self) -> dict[str, Any]:
@@ -281,6 +283,35 @@ def _call_plain(fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return result
 
 
+def _jits(recipe: Recipe) -> tuple[Any, Any]:
+    """`jax.jit` of the recipe: for plain pytrees, and for arguments with modules packed in them."""
+
+    def jit(enter: Callable[..., Any], options: dict[str, Any]) -> Any:
+        return jax.jit(recipe.wraps(lambda *args, **kwargs: recipe.call(args, kwargs, enter)), **options)
+
+    options = dict(recipe.jit_options or {})
+    plain = jit(_call_plain, options)
+    if "out_shardings" in options:
+        options["out_shardings"] = (options["out_shardings"], None)
+    return plain, jit(functools.partial(modules.call_unpacked, donated=recipe.arguments("donate")), options)
+
+
+_SHARED: weakref.WeakKeyDictionary[Any, list[tuple[Any, tuple[Any, Any]]]] = weakref.WeakKeyDictionary()
+
+
+def _shared_jits(recipe: Recipe) -> tuple[Any, Any]:
+    """As with `jax.jit`, decorating a function again finds its programs, for as long as it lives."""
+    if not isinstance(recipe.fn, types.FunctionType | functools.partial):
+        return _jits(recipe)
+    known, key = _SHARED.setdefault(recipe.fn, []), (recipe.policy, recipe.jit_options)
+    for other, jits in known:
+        if other == key:
+            return jits
+    jits = _jits(dataclasses.replace(recipe, fn=weakref.proxy(recipe.fn)))
+    known.append((key, jits))
+    return jits
+
+
 class AmpJitted:
     """What `amp_jit` returns. It has the methods of a `jax.jit` function, and `lists`, its op lists.
 
@@ -288,21 +319,12 @@ class AmpJitted:
     for a search of their leaves.
     """
 
-    def __init__(self, recipe: Recipe):
+    def __init__(self, recipe: Recipe, jits: tuple[Any, Any]):
         recipe.wraps(self)
         self.recipe, self.lists = recipe, recipe.policy.lists
         self._owner = recipe.owner
         self._has_modules = bool(self._owner)
-        options = dict(recipe.jit_options or {})
-        self._plain = self._jit(_call_plain, options)
-        if "out_shardings" in options:
-            options["out_shardings"] = (options["out_shardings"], None)
-        unpacking = functools.partial(modules.call_unpacked, donated=recipe.arguments("donate"))
-        self._packed = self._jit(unpacking, options)
-
-    def _jit(self, enter: Callable[..., Any], options: dict[str, Any]) -> Any:
-        recipe = self.recipe
-        return jax.jit(recipe.wraps(lambda *args, **kwargs: recipe.call(args, kwargs, enter)), **options)
+        self._plain, self._packed = jits
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not self._has_modules:

@@ -22,9 +22,17 @@ Run = Callable[[Graph, Context, Sequence[Any]], Sequence[Any]]
 @standard_promotion()
 def run(graph: Graph, context: Context, args: Sequence[Any]) -> list[Any]:
     """Rewrites a float32 graph and runs it."""
+    weak = [getattr(value.aval, "weak_type", False) for value in graph.outputs]
     rewrite(graph, context)
     with jax.named_scope(DECIDED):
-        return evaluate(graph, args)
+        return [_weakly_typed(x) if flag else x for x, flag in zip(evaluate(graph, args), weak, strict=True)]
+
+
+def _weakly_typed(x: Any) -> Any:
+    """A cast to half and back makes a type strong, which would change how the caller's code promotes."""
+    if (aval := jax.typeof(x)).weak_type:
+        return x
+    return jax.lax.convert_element_type_p.bind(x, new_dtype=aval.dtype, weak_type=True, sharding=None)
 
 
 @standard_promotion()
