@@ -77,7 +77,9 @@ class FusedOp:
         def fused_pullback(args: Sequence[Any], cotangent: Any, saved: Any) -> list[Any]:
             found = self.backward(*lax.stop_gradient((args, *saved, cotangent)), wanted)
             leaves, tree = jax.tree.flatten((args, cotangent))
-            return with_derivative_of(lambda *xs: plain(*tree.unflatten(xs)), _chosen(found, wanted), *leaves)
+            return with_derivative_of(
+                lambda *leaves: plain(*jax.tree.unflatten(tree, leaves)), _chosen(found, wanted), *leaves
+            )
 
         @fused_pullback.defjvp
         def fused_pullback_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
