@@ -1,13 +1,23 @@
+import gc
 import os
 import tempfile
 
 import jax
 import pytest
 
+from ampjax import api
+
 os.environ["KERAS_BACKEND"] = "jax"
 _CACHE = tempfile.TemporaryDirectory()
 os.environ["AMPJAX_CACHE_DIR"] = _CACHE.name
 jax.config.update("jax_num_cpu_devices", 8)
+gc.set_threshold(100_000, 20, 100)  # Tracing makes so many objects that searching them takes much of the run.
+
+
+@pytest.fixture(autouse=True)
+def fresh_programs():
+    """Tests decorate the same functions under different patches."""
+    api._SHARED.clear()
 
 
 def pytest_collection_modifyitems(items):

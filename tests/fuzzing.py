@@ -187,11 +187,28 @@ def check(seed):
         assert error(level="O2", dtype="float16") < 1e-3 + noise
 
 
+def check_second_derivative(seed):
+    """A gradient penalty, with one or both of its derivatives outside the decorator."""
+    loss, args = program(seed)
+    rng = random.Random(seed)
+    options = {"level": rng.choice(["O1", "O2"]), "fuse": rng.choice(["auto", True])}
+
+    def penalty(grad):
+        return jax.jit(jax.grad(lambda *args: jnp.square(grad(*args)[0]).sum(), (0, 2)))
+
+    differentiate = functools.partial(jax.grad, has_aux=True)
+    plain = penalty(differentiate(loss))
+    want = plain(*args)
+    noise = rel_error(plain(*(jnp.asarray(x, jnp.bfloat16).astype(jnp.float32) for x in args)), want)
+    mixed = differentiate(amp(loss, **options)) if seed % 4 else amp(differentiate(loss), **options)
+    assert rel_error(penalty(mixed)(*args), want) < 1e-2 + 5 * noise
+
+
 if __name__ == "__main__":
     deadline, first = time.time() + 60 * float(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 1000
     for seed in itertools.takewhile(lambda _: time.time() < deadline, itertools.count(first)):
         try:
-            check(seed)
+            (check if seed % 3 else check_second_derivative)(seed)
         except Exception as error:
             print(f"seed {seed}: {error!r:.300} at line {error.__traceback__.tb_next.tb_lineno}", flush=True)
         jax.clear_caches()

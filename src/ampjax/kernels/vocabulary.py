@@ -40,6 +40,7 @@ _ENTRY_NAMES = {
     "select_n": "select",
     "copy": "identity",
 }
+_PASS_VALUES = ("pvary", "lent_derivative")  # They change only a type inside a shard_map, or a derivative.
 _BUILT_IN = frozenset((*arithmetic.ENTRIES, *activations.ENTRIES))
 _TAKE_MASKS = primitives.names("and or not select_n convert_element_type copy stop_gradient") | VIEWS
 # Any other parameter, such as `accuracy`, must be unset.
@@ -79,7 +80,7 @@ def is_structural(node: Node) -> bool:
 
 def is_known(node: Node) -> bool:
     """Whether its primitive can be part of a kernel, given the right dtypes, parameters and body."""
-    return node.name in (*CALLS, "pvary") or is_structural(node) or entry_of(node) is not None
+    return node.name in (*CALLS, *_PASS_VALUES) or is_structural(node) or entry_of(node) is not None
 
 
 def is_view(node: Node) -> bool:
@@ -146,8 +147,8 @@ def flatten(graph: Graph, entries: bool = True) -> Graph:
     flat = Graph([Value(value.aval) for value in graph.inputs], [], [])
     env = dict(zip(graph.inputs, flat.inputs, strict=True))
     for node in graph.nodes:
-        if node.name == "pvary":  # It changes only the type, inside a shard_map.
-            body: Graph | None = Graph(node.inputs, [], node.inputs)
+        if node.name in _PASS_VALUES:
+            body: Graph | None = Graph(node.inputs, [], node.inputs[: len(node.outputs)])
         elif node.name in CALLS:
             body = flatten(node.bodies[0], entries)
         else:

@@ -58,7 +58,9 @@ class _Pass:
         graph = self._graph
         _open_macros(graph, self._is_wanted)
         graph.prune()
-        left = neighbours.updates(graph) | neighbours.epilogues(graph) | neighbours.draws(graph)
+        left = (
+            neighbours.updates(graph) | neighbours.epilogues(graph) | neighbours.draws(graph) | _stops(graph)
+        )
         groups = grouping.find(graph, lambda node: node not in left and self._is_wanted(node))
         candidates = {group: names for group in groups if (names := _operations(group)).total() > 1}
         surroundings = neighbours.Neighbours(graph, candidates, sliced)
@@ -127,6 +129,12 @@ class _Pass:
 def _operations(group: Group) -> Counter[str]:
     group.outputs = [value for member in group.members for value in member.node.outputs]
     return Counter(n.name for n in vocabulary.flatten(group.graph()).nodes if not vocabulary.is_view(n))
+
+
+def _stops(graph: Graph) -> set[Node]:
+    """The `stop_gradient`s at the start of a fused op. A kernel would store a copy for each."""
+    arguments = {v for node in graph.nodes if node.name == "lent_derivative" for v in node.inputs}
+    return {node for node in graph.nodes if node.name == "stop_gradient" and node.inputs[0] in arguments}
 
 
 def _sliced(scan: Node) -> set[Value]:
