@@ -23,6 +23,18 @@ def test_the_same_gradients_need_far_less_memory(level):
     assert rel_error(mixed(WS, X), plain(WS, X)) < 5e-2
 
 
+def test_a_norms_factors_are_not_stored_broadcast():
+    def normed(ws, x):
+        x @= ws[0][0]
+        for w, gain in ws:
+            x += (x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * gain) @ w
+        return x.std()
+
+    args = [(WS[0][0], X[0])] * 8, X
+    plain, mixed = (jit(jax.grad(normed)).lower(*args).compile() for jit in (jax.jit, amp_jit(level="O2")))
+    assert mixed.memory_analysis().temp_size_in_bytes < 0.75 * plain.memory_analysis().temp_size_in_bytes
+
+
 def test_the_step_can_still_be_mapped_and_differentiated():
     def outer(grad):
         def size(ws):

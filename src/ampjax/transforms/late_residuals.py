@@ -15,6 +15,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from ampjax.core import devices
 from ampjax.core.graph import Graph, Node, Value
 from ampjax.core.origin import Origin
 from ampjax.core.primitives import COMPARISONS
@@ -85,7 +86,7 @@ def _recomputed(
         top = pending[-1]
         if top in copies:
             pending.pop()
-        elif top.size < value.size:
+        elif top.size < value.size and not devices.on_cpu():  # A CPU would keep its first broadcast.
             copies[top] = top
         elif top not in sources or top.node is None:
             origin = (top.node or value.node or nodes[-1]).origin
