@@ -116,6 +116,23 @@ def test_attention_split_by_queries_or_features_under_explicit_axes(specs):
     assert rel_error(direct, jax.grad(lambda q, v: written(q, v).sum(), 1)(keys + 1, keys - 1)) < 1e-5
 
 
+@pytest.mark.parametrize("outside", [False, True])
+def test_a_sequence_axis_of_one_device_leaves_attention_fused(outside):
+    spec = P("data", "sequence")
+
+    def attend(q, k, v):
+        scores = jnp.einsum("bthe,bshe->bhts", q, k, out_sharding=P("data", None, "sequence"))
+        return jnp.einsum("bhts,bshe->bthe", jax.nn.softmax(scores), v, out_sharding=spec).std()
+
+    with jax.set_mesh(jax.make_mesh((2, 1), tuple(spec), axis_types=(AxisType.Explicit,) * 2)):
+        args = jax.device_put(tuple(D.normal(3, 2, 16, 2, 16) / 2), spec)
+        plain = jax.grad(attend, (0, 1, 2))
+        mixed = amp_jit(attend if outside else plain, fuse=True)
+        assert ("attention", "fused") in {(d.op, d.choice) for d in decisions(mixed, *args)}
+        got = jax.jit(jax.grad(mixed, (0, 1, 2)) if outside else mixed)(*args)
+        assert rel_error(got, jax.jit(plain)(*args)) < 3e-2 and got[1].sharding.spec[:2] == spec[:2]
+
+
 def pooled(w, x, **options):
     y = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"), **options)
     return lax.reduce_window(y, -jnp.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID").sum()

@@ -18,6 +18,7 @@ from ampjax.ops.attention_dispatch import fused_attention
 from ampjax.ops.attention_formula import Formula
 from ampjax.ops.attention_spec import MASKED, Band, Spec, Step
 from ampjax.ops.fused import FusedOp
+from ampjax.ops.unit_axes import ignoring_unit_axes, without_unit_axes
 from ampjax.policy import Level, Policy
 from ampjax.transforms.patterns import axes, constants, masks
 from ampjax.transforms.patterns.attention_misses import why_unmatched
@@ -330,8 +331,9 @@ def _precision(products: Sequence[Node]) -> Any:
     return first
 
 
-def _op(spec: Spec, dtype: Any) -> FusedOp:
-    return fused_attention(spec if dtype is None else spec.lowered(dtype))
+def _op(spec: Spec, inputs: Sequence[Value], dtype: Any) -> FusedOp:
+    op = fused_attention(spec if dtype is None else spec.lowered(dtype))
+    return ignoring_unit_axes(op) if spec.is_split([value.aval for value in inputs]) else op
 
 
 def _summary(spec: Spec) -> str:
@@ -355,7 +357,7 @@ def _match(program: Program, node: Node, policy: Policy) -> Match | None:
         if reason := why_unmatched(program, node):
             raise Declined(reason)
         return None
-    if spec.is_split([value.aval for value in inputs]):
+    if spec.is_split([without_unit_axes(value.aval) for value in inputs]):
         raise Declined("its sequence or its features are split over an explicit mesh axis")
     depth, features = spec.shape((spec.depth, spec.features))
     width = min(depth, features, spec.lengths[1])
@@ -376,7 +378,7 @@ def _match(program: Program, node: Node, policy: Policy) -> Match | None:
         output=found.output[0],
         hidden=[found.products[0].output],
         reason=f"{_summary(spec)} runs {how}",
-        op=lambda dtype: _op(spec, dtype),
+        op=lambda dtype: _op(spec, inputs, dtype),
         trusted=frozenset(found.softmax.trusted),
         operands=(0, 1, 2) if lowerable else (),
         half_output=lowerable,
