@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
 
-from ampjax.ops.fused import Flags, FusedOp
+from ampjax.ops.fused import FusedOp
 
 
 def without_unit_axes(aval: Any) -> Any:
@@ -19,17 +20,18 @@ def without_unit_axes(aval: Any) -> Any:
 
 def ignoring_unit_axes(op: FusedOp) -> FusedOp:
     """`op` on arrays whose types name no such axes. Gradients get their arguments' back."""
+    # Partials compare by their contents, so equal layers still share a trace.
+    return FusedOp(partial(_run, op.plain), partial(_run, op.forward), partial(_pull, op.backward))
 
-    def backward(args: Sequence[Any], out: Any, residuals: Any, cotangent: Any, wanted: Flags) -> list[Any]:
-        found = op.backward(*_retyped((args, out, residuals, cotangent)), wanted)
-        return [
-            g if g is None else jax.reshard(g, jax.typeof(x).sharding)
-            for g, x in zip(found, args, strict=True)
-        ]
 
-    return FusedOp(
-        lambda *args: op.plain(*_retyped(args)), lambda *args: op.forward(*_retyped(args)), backward
-    )
+def _run(fn: Callable[..., Any], *args: Any) -> Any:
+    return fn(*_retyped(args))
+
+
+def _pull(backward: Callable[..., Any], args: Sequence[Any], *rest: Any) -> list[Any]:
+    *arrays, wanted = rest
+    pairs = zip(backward(*_retyped((args, *arrays)), wanted), args, strict=True)
+    return [g if g is None else jax.reshard(g, jax.typeof(x).sharding) for g, x in pairs]
 
 
 def _retyped(arrays: Any) -> Any:
