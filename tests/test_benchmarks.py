@@ -21,6 +21,7 @@ def run(workload, *variants):
     [
         ("gpt2", ["tuned", "O2"]),
         ("llama", ["O2:dtype=float16"]),
+        ("vit", ["flax", "O1"]),
         ("encoder", ["tuned"]),
         ("experts", ["O2"]),
         ("decode", ["flax", "O2"]),

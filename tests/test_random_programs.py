@@ -3,7 +3,7 @@ import pytest
 from tests import fuzzing
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(5))
 def test_the_whole_pipeline_agrees_with_jit(seed):
     fuzzing.check(seed)
 
