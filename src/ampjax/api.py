@@ -192,6 +192,8 @@ class Recipe:
         `enter(fn, args, kwargs)` makes the call, and may convert what goes in and comes out.
         """
         context = Context(self.policy.in_current_scopes())
+        compiler_options = (self.jit_options or {}).get("compiler_options") or {}
+        context.may_skip_roundings = compiler_options.get("xla_allow_excess_precision", True)
         if self.run is pipeline.run and (scope := context.policy.as_scope_of_caller()):
             with scope:
                 return enter(lambda *args, **kwargs: self._call_user(args, kwargs), args, kwargs)

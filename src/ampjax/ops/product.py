@@ -18,13 +18,13 @@ from jax import lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from ampjax.core import compat
+from ampjax.core import compat, devices
 from ampjax.core.graph import Node
 from ampjax.core.primitives import PRODUCTS
 from ampjax.core.tracing import trace
 from ampjax.core.walker import bind, evaluate
-from ampjax.ops import convolution_sum, scaled_conv
-from ampjax.ops.cpu_dot import bind_fenced, contraction_last, is_pointwise, pointwise_convolution
+from ampjax.ops import convolution_sum, scaled_conv, thin_dot
+from ampjax.ops.cpu_dot import bind_fenced, is_pointwise, pointwise_convolution
 from ampjax.ops.float8_dot import FLOAT8_BACKWARD, float8_dot, quantised
 from ampjax.ops.lent_derivative import with_derivative_of
 from ampjax.ops.scaling import lacks_range, scaled
@@ -36,6 +36,7 @@ _WIDE = 128  # Features on each side of a weight's gradient, from which cuBLAS i
 class Operand(NamedTuple):
     scaled_to: Any = None  # A dtype with too little range to cast it to without scaling.
     round_gradient: bool = False  # Its gradient may leave the product in half.
+    may_stay_wide: bool = False  # It is float32 in memory, and need not be rounded if that is slower.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +64,10 @@ class Product:
     @property
     def is_float8(self) -> bool:
         return any(x.scaled_to is not None and x.scaled_to.itemsize == 1 for x in self.operands)
+
+    @property
+    def is_plain_bfloat16(self) -> bool:
+        return self.dtype == jnp.bfloat16 and not self.is_float8 and "ragged" not in self.primitive.name
 
     @property
     def cotangent(self) -> Operand:
@@ -189,7 +194,12 @@ def _tangent(product: Product, saved: Sequence[Any], tangents: Sequence[Any]) ->
 def _jvp(primals: Any, tangents: Any, *, product: Product, jaxpr: Any) -> tuple[Any, Any]:
     # The plain version is inlined so that remat policies, which look for JAX's primitives, find it.
     saved = _saved(product, primals)
-    value = _plain(product, *map(lax.stop_gradient, saved))
+    lhs, rhs, *rest = map(lax.stop_gradient, saved)
+    is_dot = product.primitive is lax.dot_general_p and product.is_plain_bfloat16
+    if is_dot and devices.on_cpu() and thin_dot.is_rearranged_on_cpu(lhs, rhs, dict(product.params)):
+        value = thin_dot.on_cpu(lhs, rhs, dict(product.params)).astype(product.result_dtype)
+    else:
+        value = _plain(product, lhs, rhs, *rest)
     return with_derivative_of(product, value, *saved), _tangent(product, saved, tangents)
 
 
@@ -212,17 +222,16 @@ def _run(*args: Any, product: Product, jaxpr: Any) -> Any:
 
 
 def _run_on_cpu(*args: Any, product: Product, jaxpr: Any) -> Any:
-    if product.dtype != jnp.bfloat16 or product.is_float8 or product.primitive.name.startswith("ragged"):
+    if not product.is_plain_bfloat16:
         return _run(*args, product=product, jaxpr=jaxpr)
-    params, (lhs, rhs) = dict(product.params), args
+    params, (lhs, rhs) = dict(product.params), (x.astype(product.dtype) for x in args)
     if product.primitive is lax.dot_general_p:
-        lhs, params["dimension_numbers"] = contraction_last(lhs, params["dimension_numbers"])
+        result = thin_dot.on_cpu(lhs, rhs, params)
     elif is_pointwise(lhs, rhs, params):
-        lhs, rhs = (x.astype(product.dtype) for x in args)
-        return pointwise_convolution(lhs, rhs, params).astype(product.result_dtype)
-    # The library only writes float32. Rounding after the fence lets XLA fuse that into the consumer.
-    wide = dataclasses.replace(product, params=tuple(params.items()), round_result=False)
-    return _plain(wide, lhs, rhs).astype(product.result_dtype)
+        result = pointwise_convolution(lhs, rhs, params)
+    else:
+        result = _plain(dataclasses.replace(product, round_result=False), lhs, rhs)
+    return result.astype(product.result_dtype)
 
 
 def _run_on_gpu(*args: Any, product: Product, jaxpr: Any) -> Any:
@@ -242,12 +251,25 @@ def _run_on_gpu(*args: Any, product: Product, jaxpr: Any) -> Any:
     return _plain(product, *args)
 
 
+def _lowering(run: Callable[..., Any]) -> Any:
+    def lowered(*args: Any, product: Product, jaxpr: Any) -> Any:
+        for side, role in enumerate(product.operands):
+            # Under vmap there may be more rows by now.
+            if role.may_stay_wide and thin_dot.dominant_operand(*args, dict(product.params)) == side:
+                lhs, rhs = (x if i == side else x.astype(product.dtype) for i, x in enumerate(args))
+                if args[side].dtype == F32:
+                    return thin_dot.in_float32(lhs, rhs, dict(product.params)).astype(product.result_dtype)
+        return run(*args, product=product, jaxpr=jaxpr)
+
+    return mlir.lower_fun(lowered, multiple_results=False)
+
+
 _product_p = Primitive("half_product")
 _product_p.def_impl(_run)
 _product_p.def_abstract_eval(lambda *avals, product, jaxpr: jaxpr.out_avals[0])
 mlir.register_lowering(_product_p, mlir.lower_fun(_run, multiple_results=False))
-mlir.register_lowering(_product_p, mlir.lower_fun(_run_on_cpu, multiple_results=False), "cpu")
-mlir.register_lowering(_product_p, mlir.lower_fun(_run_on_gpu, multiple_results=False), "cuda")
+mlir.register_lowering(_product_p, _lowering(_run_on_cpu), "cpu")
+mlir.register_lowering(_product_p, _lowering(_run_on_gpu), "cuda")
 compat.check_through(_product_p)
 ad.primitive_jvps[_product_p] = _jvp
 ad.primitive_transposes[_product_p] = _transpose

@@ -16,3 +16,4 @@ class Context:
     paths: dict[Value, str] = dataclasses.field(default_factory=dict)  # Of inputs, as "params/dense/kernel".
     results: list[tuple[Any, ...]] = dataclasses.field(default_factory=list)  # Each output's key path.
     decisions: list[Decision] = dataclasses.field(default_factory=list)
+    may_skip_roundings: bool = True  # As XLA may, unless its options forbid that.

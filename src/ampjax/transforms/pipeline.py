@@ -68,5 +68,6 @@ def _finish(plan: precision.Plan, context: Context) -> None:
     rearrange(plan, context)
     groups.apply(plan.program.graph, context)
     precision.share_cotangents(plan)
+    precision.read_in_place(plan, context.may_skip_roundings)
     late_residuals.apply(plan.program.graph, context.policy)
     recompute.apply(plan.program.graph, context.policy)

@@ -36,7 +36,7 @@ def stand_in(half: jax.Array, wide: jax.Array) -> jax.Array:
     return with_derivative_of(jnp.asarray, half.astype(wide.dtype), wide)
 
 
-_STAND_IN = Macro("cast_earlier", lambda half, wide: [stand_in(half, wide)])
+STAND_IN = Macro("cast_earlier", lambda half, wide: [stand_in(half, wide)])
 
 
 def cast_before_loop(loop: Node, inside: Value, dtype: Any, nodes: list[Node]) -> None:
@@ -45,7 +45,7 @@ def cast_before_loop(loop: Node, inside: Value, dtype: Any, nodes: list[Node]) -
     outside = next(old for old, new in calls.loop_constants(loop) if new is inside)
     (cast,) = splice(lambda x: lax.stop_gradient(x).astype(dtype), [outside], loop.origin, nodes)
     half = calls.add_loop_constant(loop, cast)
-    replacement = Node.of(_STAND_IN, [half, inside], [inside.aval], body.nodes[0].origin)
+    replacement = Node.of(STAND_IN, [half, inside], [inside.aval], body.nodes[0].origin)
     body.substitute({inside: replacement.output})
     for node in () if compat.SCAN_HOISTS_INVARIANTS else body.nodes:
         if node.name == "half_product" and replacement.output in node.inputs:

@@ -1,0 +1,71 @@
+"""Lets a half matmul read a float32 weight where it lies: untransposed, and for a few rows uncast."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+from ampjax.core import calls
+from ampjax.core.fused import HalfProduct
+from ampjax.core.graph import Node, Value
+from ampjax.ops import thin_dot
+from ampjax.ops.product import Product
+from ampjax.transforms.precision.early_casts import STAND_IN
+from ampjax.transforms.precision.plan import Plan
+from ampjax.transforms.precision.program import COPIES, F32
+
+
+def read_in_place(plan: Plan, may_skip_roundings: bool) -> None:
+    """Edits the graph of a plan that has been carried out."""
+    half_in_memory: set[Value] = set()
+    for node, _ in plan.program.graph.walk():
+        if node.primitive is STAND_IN or (node.name in COPIES and half_in_memory.intersection(node.inputs)):
+            half_in_memory.update(node.outputs)
+        elif node.bodies:
+            half_in_memory.update([new for old, new, _ in calls.flows(node) if old in half_in_memory])
+        elif node in plan.plain_dots and isinstance(node.primitive, HalfProduct):
+            if node.primitive.product.is_plain_bfloat16:
+                _fold_transpose(node)
+                if may_skip_roundings:
+                    _skip_cast(node, half_in_memory)
+    for graph in plan.program.graphs:
+        graph.prune()
+
+
+def _fold_transpose(dot: Node) -> None:
+    """XLA does so in float32, but not across a cast."""
+    transpose = _uncast(dot.inputs[1]).node
+    if transpose is None or transpose.name != "transpose" or transpose.output.dtype != F32:
+        return
+    params, order = dict(dot.primitive.product.params), transpose.params["permutation"]
+    (summed, rhs_summed), (batch, rhs_batch) = params["dimension_numbers"]
+    free = [old for new, old in enumerate(order) if new not in (*rhs_summed, *rhs_batch)]
+    if free == sorted(free):
+        rhs_summed, rhs_batch = (tuple(order[axis] for axis in axes) for axes in (rhs_summed, rhs_batch))
+        params["dimension_numbers"] = (summed, rhs_summed), (batch, rhs_batch)
+        dot.inputs[1] = transpose.inputs[0]
+        _change(dot, params=tuple(params.items()))
+
+
+def _skip_cast(dot: Node, half_in_memory: set[Value]) -> None:
+    product = dot.primitive.product
+    side = thin_dot.dominant_operand(*dot.inputs, dict(product.params))
+    if side is not None and (wide := _uncast(dot.inputs[side])).dtype == F32 and wide not in half_in_memory:
+        dot.inputs[side] = wide
+        roles = (role._replace(may_stay_wide=i == side) for i, role in enumerate(product.operands))
+        _change(dot, operands=tuple(roles))
+
+
+def _uncast(value: Value) -> Value:
+    is_cast = value.node and value.op == "convert_element_type" and value.node.inputs[0].dtype == F32
+    return value.node.inputs[0] if value.node and is_cast else value
+
+
+def _change(dot: Node, **fields: Any) -> None:
+    product = dataclasses.replace(dot.primitive.product, **fields)
+    dot.primitive = HalfProduct(dot.name, functools.partial(_run, product, dot.output.dtype), product)
+
+
+def _run(product: Product, dtype: Any, *args: Any) -> list[Any]:
+    return [product(*args).astype(dtype)]

@@ -1,0 +1,77 @@
+"""A large weight that meets only a few rows."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from ampjax import amp, amp_jit
+from tests.support import TRUE_ROUNDING, Draws, operand_dtypes, rel_error
+
+N = 512
+SPELLINGS = {
+    "x @ w": lambda w, x: x @ w,
+    "x @ w.T": lambda w, x: x @ w.T,
+    "w @ x": lambda w, x: jax.vmap(lambda row: w @ row)(x),
+    "heads": lambda w, x: jnp.einsum("hnk,rhk->hrn", w.reshape(2, N, -1), x.reshape(len(x), 2, -1)),
+}
+
+
+def data(rows):
+    return Draws().weight(N, N), Draws(1).normal(rows, N)
+
+
+def dots(jitted, *args, platform="cpu"):
+    """The operand types of each dot that XLA is given."""
+    text = jitted.trace(*args).lower(lowering_platforms=(platform,)).as_text()
+    return re.findall(r"dot_general.*\(tensor<(\S+)>, tensor<(\S+)>\)", text)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_values_and_gradients_in_every_position(spelling, rows):
+    def gradient(fn):
+        return jax.value_and_grad(lambda w, x: jnp.cos(jnp.tanh(fn(w, x))).sum(), (0, 1))
+
+    fn, args = SPELLINGS[spelling], data(rows)
+    for got in amp(gradient(fn), level="O2"), gradient(amp(fn, level="O2")):
+        assert rel_error(jax.jit(got)(*args), gradient(fn)(*args)) < 1e-2
+    half = args[0].astype(jnp.bfloat16), args[1]
+    assert rel_error(amp_jit(fn)(*half), fn(*half)) < 1e-2
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_a_float32_weight_is_read_as_it_lies(spelling, platform):
+    fn = amp_jit(SPELLINGS[spelling], level="O2", allow=["dot_general"])
+    assert operand_dtypes(fn, *data(4)) == ["bfloat16"]
+    for rows, dtype in (4, "f32"), (64, "bf16"):
+        assert [rhs.endswith(dtype) for _, rhs in dots(fn, *data(rows), platform=platform)] == [True]
+
+
+def test_rows_that_vmap_adds_are_counted():
+    w, x = data(64)
+    assert dots(jax.jit(jax.vmap(amp(lambda w, x: x @ w), (None, 0))), w, x)[0][1] == "512x512xbf16"
+
+
+@pytest.mark.parametrize("options", [{"compiler_options": TRUE_ROUNDING}, {"fuse": False}])
+def test_every_rounding_can_be_asked_for(options):
+    w, x = data(4)
+    rounded = (v.astype(jnp.bfloat16).astype(jnp.float32) for v in (x, w))
+    assert rel_error(amp_jit(lambda w, x: x @ w, **options)(w, x), jnp.matmul(*rounded)) < 1e-5
+
+
+def test_a_loop_casts_its_weights_once_and_gives_the_cpu_two_rows():
+    def generate(w, x):
+        return lax.fori_loop(0, 3, lambda i, x: jnp.tanh(jax.nn.relu(x) @ w), x)
+
+    fn = amp_jit(generate, level="O2")
+    assert dots(fn, *data(1)) == [("1x2x512xbf16", "512x512xbf16")]
+    assert rel_error(fn(*data(1)), generate(*data(1))) < 1e-2
+
+
+def test_a_transposed_weight_is_not_copied():
+    lowered = amp_jit(SPELLINGS["x @ w.T"]).lower(*data(64)).as_text()
+    assert "transpose" not in lowered
