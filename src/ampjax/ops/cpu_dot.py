@@ -17,8 +17,6 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-_NARROWEST = 16
-
 
 def bind_fenced(primitive: Primitive, lhs: jax.Array, *rest: Any, **params: Any) -> jax.Array:
     """Binds a product. Round a bfloat16 dot it puts fences, which lower to nothing except on a CPU."""
@@ -34,29 +32,6 @@ def contraction_last(lhs: jax.Array, dimension_numbers: Any) -> tuple[jax.Array,
     last = tuple(range(lhs.ndim - len(contracted), lhs.ndim))
     numbers = (last, rhs_contracted), (tuple(range(len(batch))), rhs_batch)
     return lax.transpose(lhs, _library_order(lhs, dimension_numbers)), numbers
-
-
-def is_pointwise(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> bool:
-    """Whether a convolution is a dot that the library takes. XLA widens any convolution to float32."""
-    outputs, inputs, *window = (rhs.shape[axis] for axis in params["dimension_numbers"].rhs_spec)
-    ones = (*window, *params["lhs_dilation"], params["feature_group_count"], params["batch_group_count"])
-    return (
-        all(n == 1 for n in ones)
-        and all(low == high == 0 for low, high in params["padding"])
-        and all(isinstance(n, int) and n >= _NARROWEST for n in (inputs, outputs))
-        and all(jax.typeof(x).sharding.mesh.empty for x in (lhs, rhs))
-    )
-
-
-def pointwise_convolution(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> jax.Array:
-    """The float32 result of a bfloat16 convolution that `is_pointwise`."""
-    (batch, channels, *pixels), (outputs, inputs, *window), out_spec = params["dimension_numbers"]
-    lhs = lax.transpose(lhs, (batch, *pixels, channels))
-    lhs = lax.slice(lhs, (0,) * lhs.ndim, lhs.shape, (1, *params["window_strides"], 1))
-    numbers = ((lhs.ndim - 1,), (int(inputs > outputs),)), ((), ())
-    lhs, rhs = fence(lhs), lax.squeeze(rhs, window)
-    result = fence(lax.dot_general(lhs, rhs, numbers, params["precision"], jnp.float32))
-    return lax.transpose(result, tuple(np.argsort((out_spec[0], *out_spec[2:], out_spec[1]))))
 
 
 def _library_order(lhs: jax.Array, dimension_numbers: Any) -> tuple[int, ...]:

@@ -18,13 +18,13 @@ from jax import lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from ampjax.core import compat, devices
+from ampjax.core import compat
 from ampjax.core.graph import Node
 from ampjax.core.primitives import PRODUCTS
 from ampjax.core.tracing import trace
 from ampjax.core.walker import bind, evaluate
-from ampjax.ops import convolution_sum, scaled_conv, thin_dot
-from ampjax.ops.cpu_dot import bind_fenced, is_pointwise, pointwise_convolution
+from ampjax.ops import convolution_sum, cpu_conv, scaled_conv, thin_dot
+from ampjax.ops.cpu_dot import bind_fenced
 from ampjax.ops.float8_dot import FLOAT8_BACKWARD, float8_dot, quantised
 from ampjax.ops.lent_derivative import with_derivative_of
 from ampjax.ops.scaling import lacks_range, scaled
@@ -172,9 +172,7 @@ def _transpose(cotangent: Any, *args: Any, product: Product, jaxpr: Any) -> list
 
 def _saved(product: Product, primals: Sequence[Any]) -> list[Any]:
     """The operands as the backward pass keeps them. float16 copies would lose second derivatives."""
-    if lacks_range(product.dtype):
-        return list(primals)
-    return [*(lax.convert_element_type(x, product.dtype) for x in primals[:2]), *primals[2:]]
+    return list(primals) if lacks_range(product.dtype) else _narrowed(product, primals)
 
 
 def _tangent(product: Product, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -194,13 +192,32 @@ def _tangent(product: Product, saved: Sequence[Any], tangents: Sequence[Any]) ->
 def _jvp(primals: Any, tangents: Any, *, product: Product, jaxpr: Any) -> tuple[Any, Any]:
     # The plain version is inlined so that remat policies, which look for JAX's primitives, find it.
     saved = _saved(product, primals)
-    lhs, rhs, *rest = map(lax.stop_gradient, saved)
-    is_dot = product.primitive is lax.dot_general_p and product.is_plain_bfloat16
-    if is_dot and devices.on_cpu() and thin_dot.is_rearranged_on_cpu(lhs, rhs, dict(product.params)):
-        value = thin_dot.on_cpu(lhs, rhs, dict(product.params)).astype(product.result_dtype)
-    else:
-        value = _plain(product, lhs, rhs, *rest)
-    return with_derivative_of(product, value, *saved), _tangent(product, saved, tangents)
+    value = _plain(product, *map(lax.stop_gradient, saved))
+    lent = with_derivative_of(product, value, *saved, anew_on_cpu=_is_much_faster_on_cpu(product, saved))
+    return lent, _tangent(product, saved, tangents)
+
+
+def _is_much_faster_on_cpu(product: Product, args: Sequence[Any]) -> bool:
+    """Than its plain version."""
+    params = dict(product.params)
+    if not product.is_plain_bfloat16:
+        return False
+    if product.primitive is lax.conv_general_dilated_p:
+        return cpu_conv.has_faster_form(args[0], args[1], params)
+    return _wide_side(product, args) is not None or thin_dot.is_rearranged_on_cpu(args[0], args[1], params)
+
+
+def _wide_side(product: Product, args: Sequence[Any]) -> int | None:
+    """The operand that is not rounded, if any. Under vmap there may be more rows than were planned for."""
+    for side, role in enumerate(product.operands):
+        if role.may_stay_wide and args[side].dtype == F32:
+            return side if thin_dot.dominant_operand(args[0], args[1], dict(product.params)) == side else None
+    return None
+
+
+def _narrowed(product: Product, args: Sequence[Any]) -> list[Any]:
+    side = _wide_side(product, args)
+    return [x if i in (side, 2) else lax.convert_element_type(x, product.dtype) for i, x in enumerate(args)]
 
 
 def with_maxima(product: Product, lhs: Any, rhs: Any, maxima: dict[int, Any]) -> jax.Array:
@@ -227,8 +244,8 @@ def _run_on_cpu(*args: Any, product: Product, jaxpr: Any) -> Any:
     params, (lhs, rhs) = dict(product.params), (x.astype(product.dtype) for x in args)
     if product.primitive is lax.dot_general_p:
         result = thin_dot.on_cpu(lhs, rhs, params)
-    elif is_pointwise(lhs, rhs, params):
-        result = pointwise_convolution(lhs, rhs, params)
+    elif cpu_conv.has_faster_form(lhs, rhs, params):
+        result = cpu_conv.convolve(lhs, rhs, params)
     else:
         result = _plain(dataclasses.replace(product, round_result=False), lhs, rhs)
     return result.astype(product.result_dtype)
@@ -253,13 +270,10 @@ def _run_on_gpu(*args: Any, product: Product, jaxpr: Any) -> Any:
 
 def _lowering(run: Callable[..., Any]) -> Any:
     def lowered(*args: Any, product: Product, jaxpr: Any) -> Any:
-        for side, role in enumerate(product.operands):
-            # Under vmap there may be more rows by now.
-            if role.may_stay_wide and thin_dot.dominant_operand(*args, dict(product.params)) == side:
-                lhs, rhs = (x if i == side else x.astype(product.dtype) for i, x in enumerate(args))
-                if args[side].dtype == F32:
-                    return thin_dot.in_float32(lhs, rhs, dict(product.params)).astype(product.result_dtype)
-        return run(*args, product=product, jaxpr=jaxpr)
+        if _wide_side(product, args) is None:
+            return run(*args, product=product, jaxpr=jaxpr)
+        lhs, rhs = _narrowed(product, args)
+        return thin_dot.in_float32(lhs, rhs, dict(product.params)).astype(product.result_dtype)
 
     return mlir.lower_fun(lowered, multiple_results=False)
 

@@ -1,0 +1,88 @@
+"""Each form of a convolution on a CPU equals XLA's, forward and in both gradients."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+
+from ampjax import amp, amp_jit
+from tests.support import Draws, rel_error
+
+NHWC, NCHW = ("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")
+
+# The image's shape, the filter's, the options, and how many of the three convolutions XLA still gets.
+CASES = {
+    "depthwise": ((3, 19, 17, 24), (3, 3, 1, 24), {"feature_group_count": 24}, 0),
+    "depthwise, strided": ((5, 28, 27, 24), (5, 3, 1, 24), {"feature_group_count": 24, "strides": (2, 2)}, 0),
+    "depthwise, dilated, cropped": (
+        (3, 24, 25, 22),
+        (24, 1, 3, 2),
+        {"feature_group_count": 24, "rhs_dilation": (2, 3), "padding": ((-1, 2), (0, 1)), "numbers": NCHW},
+        0,
+    ),
+    "depthwise, transposed": (
+        (3, 19, 17, 24),
+        (4, 4, 1, 24),
+        {"feature_group_count": 24, "lhs_dilation": (2, 2), "padding": ((2, 2), (1, 3))},
+        0,
+    ),
+    "depthwise, causal": (
+        (3, 200, 32),
+        (4, 1, 32),
+        {"feature_group_count": 32, "padding": ((3, 0),), "numbers": ("NHC", "HIO", "NHC")},
+        0,
+    ),
+    "depthwise, 3-D": (
+        (2, 9, 10, 11, 16),
+        (3, 2, 3, 1, 16),
+        {"feature_group_count": 16, "numbers": ("NDHWC", "DHWIO", "NDHWC")},
+        0,
+    ),
+    "channel multiplier": ((3, 19, 17, 24), (3, 3, 1, 48), {"feature_group_count": 24}, 3),
+    "pointwise": ((3, 19, 17, 24), (1, 1, 24, 40), {}, 0),
+    "pointwise, strided": ((3, 40, 19, 17), (24, 40, 1, 1), {"strides": (2, 2), "numbers": NCHW}, 1),
+    "patches": ((3, 19, 17, 24), (2, 3, 24, 40), {"strides": (2, 3), "padding": "VALID"}, 1),
+    "wide": ((2, 7, 6, 256), (3, 3, 256, 256), {}, 0),
+    "wide, strided": ((2, 11, 12, 64), (3, 3, 64, 256), {"strides": (2, 1)}, 1),
+    "narrow": ((3, 19, 17, 24), (3, 3, 24, 40), {}, 3),
+}
+
+
+def convolution(strides=None, padding="SAME", numbers=NHWC, **options):
+    def conv(x, w):
+        steps = strides or (1,) * (x.ndim - 2)
+        return lax.conv_general_dilated(x, w, steps, padding, dimension_numbers=numbers, **options)
+
+    return conv
+
+
+def small_integers(seed, shape):
+    """Whose sums bfloat16 holds exactly."""
+    draws = Draws(seed)
+    return jnp.asarray(jnp.sign(draws.normal(*shape)) * (draws.uniform(0, 1, *shape) < 0.3))
+
+
+def with_gradients(fn):
+    def run(x, w):
+        y, pull = jax.vjp(fn, x, w)
+        return y, pull(small_integers(2, y.shape))
+
+    return run
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_it_is_exact_with_grad_inside_and_outside(case):
+    image, weights, options, left = CASES[case]
+    conv, args = convolution(**options), (small_integers(0, image), small_integers(1, weights))
+    want = jax.jit(with_gradients(conv))(*args)
+    for fn in amp_jit(with_gradients(conv), layout=None), jax.jit(with_gradients(amp(conv, layout=None))):
+        compiled = fn.lower(*args).compile()
+        assert rel_error(compiled(*args), want) == 0
+        assert jax.default_backend() != "cpu" or compiled.as_text().count(" convolution(") == left
+
+
+def test_gradients_for_each_example():
+    conv = convolution(feature_group_count=24)
+    x, w = small_integers(0, (2, 3, 19, 17, 24)), small_integers(1, (3, 3, 1, 24))
+    got, want = (jax.jit(jax.vmap(with_gradients(fn), (0, None)))(x, w) for fn in (amp(conv), conv))
+    assert rel_error(got, want) == 0
