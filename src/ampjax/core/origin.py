@@ -59,6 +59,9 @@ class Origin:
         """Whether it is a forward equation that remat runs again."""
         return _RECOMPUTED in self.scopes and not self.backward
 
+    def as_recomputed(self) -> Origin:
+        return Origin(self.traceback, self.name_stack.extend(_RECOMPUTED), self.context)
+
     @property
     def line(self) -> str:
         """`source`, as `file:line`."""

@@ -69,15 +69,18 @@ def splice(
     origin: Origin,
     nodes: list[Node],
     traces: dict | None = None,
+    as_traced: bool = False,
 ) -> list[Value]:
     """Appends to `nodes` what `fn` does to `inputs`, as if written at `origin`. Returns its results.
 
     A pass that splices the same functions many times keeps one dictionary of `traces` for them.
+    With `as_traced`, the nodes keep the lines and name stacks under which `fn` binds them.
     """
     traces = {} if traces is None else traces
     if (key := (Identity(fn), origin.context, *(v.aval for v in inputs))) not in traces:
         traces[key] = _trace_at(fn, inputs, origin)
-    return _inline(traces[key], inputs, nodes, origin, origin)
+    at = None if as_traced else origin
+    return _inline(traces[key], inputs, nodes, at, at)
 
 
 def _trace_at(fn: Callable[..., Any], inputs: Sequence[Value], origin: Origin) -> Any:

@@ -6,8 +6,10 @@ from ampjax.transforms.patterns import engine, rectifiers
 from ampjax.transforms.patterns.attention import ATTENTION
 from ampjax.transforms.patterns.cross_entropy import CROSS_ENTROPY
 from ampjax.transforms.patterns.folding import FOLDING
+from ampjax.transforms.patterns.needed_rows import NEEDED_ROWS
+from ampjax.transforms.patterns.upsampling import UPSAMPLING
 
-PATTERNS = (ATTENTION, CROSS_ENTROPY, FOLDING)
+PATTERNS = (ATTENTION, CROSS_ENTROPY, UPSAMPLING, FOLDING, NEEDED_ROWS)
 
 
 def apply(graph: Graph, context: Context) -> None:

@@ -25,7 +25,7 @@ def run(patterns: Sequence[Pattern], graph: Graph, context: Context) -> None:
     program, edits = Program(graph, context.paths), Edits()
     differentiated = any(node.origin.backward for node in program.real)
     taken: set[Value] = set()
-    replaced: set[int] = set()
+    replaced = program.replaced
     matched = False
     for pattern in patterns:
         tried = set()
@@ -48,7 +48,8 @@ def run(patterns: Sequence[Pattern], graph: Graph, context: Context) -> None:
                 hidden = [*match.hidden, *(n.output for n in proof.downstream(region.nodes, match.hidden))]
                 if not taken.isdisjoint(hidden) or program.views[match.output].term in replaced:
                     raise Declined("it overlaps a region that was swapped")
-                proved = proof.backward_passes(program, region) if differentiated and match.op else []
+                pulls_back = differentiated and (match.op or match.pulls_back)
+                proved = proof.backward_passes(program, region) if pulls_back else []
                 proof.check_hidden_values_die(program, match, region, proved)
                 edits.include(Swap(program, pattern.name, match, proved, policy).edits)
                 taken.update(hidden)

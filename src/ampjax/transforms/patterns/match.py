@@ -41,9 +41,12 @@ class Match:
     # If its functions are partials of hashable values, equal layers are traced once.
     # It runs after the `Program` has been emptied, so it may keep nodes and values but not ask about them.
     op: Callable[[Any], FusedOp] | None = None
-    # Or plain JAX, spliced in as ordinary nodes. A backward pass that reads `hidden` then blocks the swap.
+    # Or plain JAX, spliced in as ordinary nodes.
     rewrite: Callable[..., Any] | None = None
+    # Whether its own VJP replaces a proved backward pass. Otherwise one that reads `hidden` blocks the swap.
+    pulls_back: bool = False
     # A value that is computed in every scope that `output` is. The new nodes take its line and name scopes.
+    # Without one, they keep those under which `rewrite` binds them.
     written_at: Value | None = None
 
     # More results, in the scope of `output`, through which no proved backward pass flows: predictions,

@@ -17,6 +17,7 @@ import jax
 from ampjax.core import calls, compat
 from ampjax.core.graph import CallPrimitive, Graph, Macro, Node, Value
 from ampjax.core.origin import Origin
+from ampjax.transforms.patterns.rectifiers import is_relu
 from ampjax.transforms.patterns.terms import Terms, View, source_axes
 
 _JAX = os.path.dirname(jax.__file__) + os.sep
@@ -58,6 +59,7 @@ class Program:
         self.homes: dict[Value, Scope] = {}
         self.real: dict[Node, Node] = {}
         self.cache: dict[Any, Any] = {}  # For what patterns work out about terms.
+        self.replaced: set[int] = set()  # The terms of the outputs of the matches that were swapped.
         self._inside: dict[Value, Value] = {}
         self.nodes: list[Node] = []  # Dead ones too: a gradient may leave only part of a region live.
         top = Scope(graph)
@@ -280,4 +282,4 @@ def jax_rule(node: Node) -> str | None:
     rule = info.func_filename or ""
     # `defjvps` hides anyone's rule behind a function of JAX's.
     own = function.startswith(_JAX) and rule.startswith(_JAX) and not rule.endswith("custom_derivatives.py")
-    return info.func_src_info if own else None
+    return info.func_src_info if own else "relu" if is_relu(node) else None

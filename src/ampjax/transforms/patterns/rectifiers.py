@@ -51,7 +51,7 @@ def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
             convolved.add(node.output)
         elif node.name in ("max", "min") and policy.at(origin).level != Level.O0:
             node.primitive = EXTREMA.get(node.primitive, node.primitive)
-        elif _is_relu(node) and policy.at(origin).fuses and (node.inputs[0] in convolved or node in dense):
+        elif is_relu(node) and policy.at(origin).fuses and (node.inputs[0] in convolved or node in dense):
             zero = np.float32(0)
             node.inputs.append(Value(jax.typeof(zero), const=zero))
             node.primitive, node.params, node.bodies = _DENSE_RELU if node in dense else _RELU, {}, []
@@ -88,7 +88,7 @@ def is_sign_test(node: Node) -> bool:
     return isinstance(zero, int | float | np.ndarray | np.generic) and np.ndim(zero) == 0 and not zero
 
 
-def _is_relu(node: Node) -> bool:
+def is_relu(node: Node) -> bool:
     if node.name != "custom_jvp_call" or [v.dtype for v in node.inputs] != [np.dtype("float32")]:
         return False
     return _sources(node.params) == _sources_of_relu()

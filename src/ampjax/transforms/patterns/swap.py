@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend import source_info_util
 from jax.interpreters import ad
 
 from ampjax.core import compat, tracing
@@ -85,7 +86,7 @@ class Swap:
                 named = self._by_scope(program.definitions(program.views[match.written_at].term))
                 place = place._replace(origin=self._place(named[place.scope]).origin)
             self._replace(nodes, self._forward(place), view, place)
-        if proved and not self._forwards:  # The gradient needs the intermediates, but not the output.
+        if proved and match.op and not self._forwards:  # The gradient needs the intermediates, but not the output.
             assert match.output.node
             self._forward(self._place([match.output.node]))
         for backward in proved:
@@ -99,7 +100,7 @@ class Swap:
         inputs = [self._fetch(x, place) for x in match.inputs]
         if match.op is None:
             assert match.rewrite
-            return self._splice(match.rewrite, inputs, place)
+            return self._splice_all(match.rewrite, inputs, place, as_traced=not match.written_at)[0]
         more = self._residual_types(inputs, place) if self._saves else [x.aval for x in match.extras]
         avals = [match.output.aval, *more]
         run = functools.partial(_first, len(avals), self._runner(_run_forward))
@@ -152,9 +153,37 @@ class Swap:
         }
         split = {x: parts for x, parts in backward.split.items() if self._scope(parts[0].add) is place.scope}
         targets = [x for x, nodes in whole.items() if nodes] + list(split)
+        pull = self._pull_by_op if match.op else self._pull_by_rewrite
+        for x, result in zip(targets, pull(backward, targets, place), strict=True):
+            if x in split:
+                self._replace_addends(split[x], result, place)
+            else:
+                self._replace(whole[x], result, backward.whole[x], place)
+
+    def _operands(self, backward: Backward, place: Place) -> list[Value]:
+        """The inputs, and the output's cotangent."""
+        cotangent = self._fetch(backward.seed, place, backward.cotangent, self._match.output)
+        return [*(self._fetch(x, place) for x in self._match.inputs), cotangent]
+
+    def _pull_by_rewrite(self, backward: Backward, targets: list[Value], place: Place) -> list[Value]:
+        """What the VJP needs of the forward pass is computed again, as by remat. XLA merges the two."""
+        match = self._match
+        written = match.written_at and match.written_at.node and self._program.real[match.written_at.node]
+        origin = written.origin if written else None
+        operands = self._operands(backward, place)
+        slots = [targets.index(x) if x in targets else None for x in match.inputs]
+        first = len(self.edits.nodes)
+        run = functools.partial(_run_vjp, match.rewrite, origin, slots)
+        results = self._splice_all(run, operands, place, as_traced=True)
+        for _, node in self.edits.nodes[first:]:
+            if node.origin.transforms[:1] != ("transpose",):
+                node.origin = node.origin.as_recomputed()
+        return results
+
+    def _pull_by_op(self, backward: Backward, targets: list[Value], place: Place) -> list[Value]:
+        match = self._match
         forward, saved = self._residuals(place)
-        cotangent = self._fetch(backward.seed, place, backward.cotangent, match.output)
-        inputs = [*(self._fetch(x, place) for x in match.inputs), cotangent, *saved]
+        inputs = [*self._operands(backward, place), *saved]
         slots = tuple(targets.index(x) if x in targets else None for x in match.inputs)
         count = len(match.inputs)
         operands = match.operands + (count, count + 1) * match.half_output
@@ -164,12 +193,7 @@ class Swap:
         macro = self._macro(
             f"{self._name}_pullback", run, operands, results, 2 * match.multiply_adds, forward
         )
-        node = self._insert(macro, inputs, [x.aval for x in targets], place)
-        for x, result in zip(targets, node.outputs, strict=True):
-            if x in split:
-                self._replace_addends(split[x], result, place)
-            else:
-                self._replace(whole[x], result, backward.whole[x], place)
+        return self._insert(macro, inputs, [x.aval for x in targets], place).outputs
 
     def _residuals(self, place: Place) -> tuple[Node, list[Value]]:
         """The forward node for a pullback, and its outputs as the pullback sees them."""
@@ -259,11 +283,14 @@ class Swap:
         return node
 
     def _splice(self, fn: Callable[..., Any], inputs: Sequence[Value], place: Place) -> Value:
+        return self._splice_all(fn, inputs, place, as_traced=False)[0]
+
+    def _splice_all(self, fn: Any, inputs: Sequence[Value], place: Place, as_traced: bool) -> list[Value]:
         nodes: list[Node] = []
         with routing.tracing_at(place.origin, [self._match.output, *inputs]):
-            (result,) = tracing.splice(fn, inputs, place.origin, nodes)
+            results = tracing.splice(fn, inputs, place.origin, nodes, as_traced=as_traced)
         self.edits.nodes += [(place, node) for node in nodes]
-        return result
+        return results
 
     def _scope(self, node: Node) -> Scope:
         return self._program.homes[node.output]
@@ -297,6 +324,22 @@ def _first(count: int, fn: Callable[..., list[jax.Array]], *args: Any, **params:
 def _run_forward(op: FusedOp, *inputs: jax.Array) -> list[jax.Array]:
     out, residuals = op.with_residuals(*inputs)
     return [out, *residuals]
+
+
+def _run_vjp(rewrite: Any, origin: Origin | None, slots: list[int | None], *args: jax.Array) -> list[jax.Array]:
+    """`slots` gives, for each input, the result that is its cotangent."""
+    *inputs, cotangent = args
+
+    def run(moving: dict[int, jax.Array]) -> jax.Array:
+        given = [x if slot is None else moving[slot] for slot, x in zip(slots, inputs, strict=True)]
+        if origin is None:
+            return rewrite(*given)
+        stack = source_info_util.current_name_stack() + origin.name_stack
+        with source_info_util.user_context(origin.traceback, name_stack=stack):
+            return rewrite(*given)
+
+    moving = {slot: x for slot, x in zip(slots, inputs, strict=True) if slot is not None}
+    return jax.tree.leaves(jax.vjp(run, moving)[1](cotangent))
 
 
 def _run_pullback(op: FusedOp, slots: tuple[int | None, ...], *args: jax.Array) -> list[jax.Array]:

@@ -1,0 +1,122 @@
+"""A convolution of an image whose pixels were repeated, as one transposed convolution of the image itself.
+
+Taps that read copies of the same pixel are added up beforehand. After doubling, a 3 x 3 filter then
+takes four multiplications for each result in place of nine, and the large image is never stored.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from ampjax.core.graph import Node, Value
+from ampjax.core.primitives import contraction
+from ampjax.policy import Policy
+from ampjax.transforms.patterns import axes
+from ampjax.transforms.patterns.axes import Label, Layout, NoMatch
+from ampjax.transforms.patterns.constants import constant
+from ampjax.transforms.patterns.match import Match, Pattern
+from ampjax.transforms.patterns.program import Program
+
+_MOST_MOVES = 12
+_LARGEST_SHARE = 0.7  # Of the multiplications as written.
+_SMALLEST = 2**24
+
+
+def match(program: Program, conv: Node, policy: Policy) -> Match | None:
+    if not _is_plain(conv) or (policy.fuse == "auto" and conv.output.size * contraction(conv) < _SMALLEST):
+        return None
+    large, weights = conv.inputs
+    (batch, channels, *pixels), (_, _, *window), _ = conv.params["dimension_numbers"]
+    layout = axes.fresh(large.shape)
+    image, image_layout = _source(program, large, layout)
+    stored, wanted = axes.labels_of(image_layout), axes.signature(layout)
+    kept = [tuple(label for label in labels if label in stored) for labels in wanted]
+    factors = [size // _size(labels) for size, labels in zip(large.shape, kept, strict=True)]
+    repeats_in_place = all(labels[: len(own)] == own for labels, own in zip(wanted, kept, strict=True))
+    share = math.prod(
+        (weights.shape[j] + factors[i] - 1) / (weights.shape[j] * factors[i])
+        for i, j in zip(pixels, window, strict=True)
+    )
+    if not repeats_in_place or factors[batch] * factors[channels] > 1 or share > _LARGEST_SHARE:
+        return None
+    return Match(
+        inputs=[image, weights],
+        output=conv.output,
+        hidden=[large],
+        reason=f"it reads the image before its pixels are repeated, with {share:.0%} of the multiplications",
+        rewrite=functools.partial(_transposed, conv, stored, kept, [factors[i] for i in pixels]),
+        pulls_back=True,
+        written_at=conv.output,
+    )
+
+
+UPSAMPLING = Pattern("upsampling", frozenset({"conv_general_dilated"}), match)
+
+
+def _is_plain(conv: Node) -> bool:
+    params, values = conv.params, (*conv.inputs, conv.output)
+    steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
+    return (
+        not conv.origin.backward
+        and all(n == 1 for n in (*steps, params["feature_group_count"], params["batch_group_count"]))
+        and all(v.dtype == jnp.float32 and not any(v.aval.sharding.spec) for v in values)
+        and all(isinstance(n, int) and n > 0 for v in values for n in v.shape)
+    )
+
+
+def _source(program: Program, value: Value, layout: Layout) -> tuple[Value, Layout]:
+    """What a value is a rearranged and repeated copy of."""
+    for _ in range(_MOST_MOVES):
+        node = value.node
+        if not node or node not in program.real or any(node.inputs[0].aval.sharding.spec if node.inputs else ()):
+            break
+        try:
+            layout = axes.through(node, layout) if axes.is_move(node) else _ungathered(program, node, layout)
+        except NoMatch:
+            break
+        value = node.inputs[0]
+    return value, layout
+
+
+def _ungathered(program: Program, node: Node, layout: Layout) -> Layout:
+    """The layout of the operand of a gather that repeats along one axis, as `jax.image.resize` does."""
+    if node.name != "gather":
+        raise NoMatch
+    (x, indices), numbers = node.inputs, node.params["dimension_numbers"]
+    picked = [axis for axis in range(len(layout)) if axis not in numbers.offset_dims]
+    along = tuple(numbers.collapsed_slice_dims)
+    if len(picked) != 1 or len(along) != 1 or tuple(numbers.start_index_map) != along:
+        raise NoMatch
+    others = [labels for axis, labels in enumerate(layout) if axis not in picked]
+    length, (factor, extra) = x.shape[along[0]], divmod(indices.size, x.shape[along[0]])
+    if extra or x.size * factor != node.output.size or (known := constant(program, indices)) is None:
+        raise NoMatch
+    if not np.array_equal(known.ravel(), np.arange(indices.size) // factor):
+        raise NoMatch
+    others.insert(along[0], axes.regrouped((layout[picked[0]],), (length, factor))[0])
+    return tuple(others)
+
+
+def _size(labels: Sequence[Label]) -> int:
+    return math.prod(label.size for label in labels)
+
+
+def _transposed(
+    conv: Node, stored: Sequence[Label], layout: Layout, factors: Sequence[int], x: jax.Array, w: jax.Array
+) -> jax.Array:
+    order = [stored.index(label) for labels in layout for label in labels]
+    if order != sorted(order):
+        x = x.reshape([label.size for label in stored]).transpose(order)
+    for axis, factor in zip(conv.params["dimension_numbers"].rhs_spec[2:], factors, strict=True):
+        shifts = [[(i, factor - 1 - i) if a == axis else (0, 0) for a in range(w.ndim)] for i in range(factor)]
+        w = functools.reduce(jnp.add, [jnp.pad(w, widths) for widths in shifts])
+    padding = [(low + n - 1, high + n - 1) for (low, high), n in zip(conv.params["padding"], factors, strict=True)]
+    params = dict(conv.params, lhs_dilation=tuple(factors), padding=tuple(padding))
+    return lax.conv_general_dilated_p.bind(x.reshape(list(map(_size, layout))), w, **params)
