@@ -1,4 +1,8 @@
+import collections
+
+import flax.linen as nn
 import jax
+import jax.numpy as jnp
 import pytest
 
 from ampjax import amp, amp_jit
@@ -39,3 +43,31 @@ def test_a_step_moves_less_than_flax_in_bfloat16(model, images, share):
             wide = [k for k in kernels if k.kind == "other" and k.signature.endswith("bf16[128,56,56,256]")]
             assert len(wide) == 2
             assert not any("f32[128,56,56" in k.signature or "scatter" in k.name for k in kernels)
+
+
+class Generator(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        x = nn.relu(nn.Conv(64, (4, 4), 4)(x))
+        x = nn.relu(nn.ConvTranspose(64, (4, 4), (2, 2))(x))
+        return nn.Conv(64, (3, 3))(x.repeat(2, 1).repeat(2, 2)).astype("float32").clip(0)
+
+
+@pytest.mark.parametrize("variant", ["inside", "outside"])
+def test_no_convolution_multiplies_zeros_or_copies_or_reads_three_channels(variant):
+    kernels, _ = compiled(Generator(), shaped(32, 128, 128, 3), variant)
+    convolutions = [k for k in kernels if k.kind == "conv"]
+    kinds = collections.Counter(k.name.split(".")[0].removesuffix("-bias-activation") for k in convolutions)
+    assert kinds == {"cudnn-conv": 2, "cudnn-conv-bw-input": 2, "cudnn-conv-bw-filter": 2}
+    assert sum(k.flops for k in convolutions) == 3 * 2 * 32 * (32**2 + 64**2) * 16 * 64 * 64
+
+
+def test_an_optimizer_updates_a_filter_in_place():
+    def step(w, momentum, x):
+        gradient = jax.grad(lambda w: jnp.square(nn.Conv(128, (3, 3), use_bias=False).apply(w, x)).sum())(w)
+        momentum = jax.tree.map(lambda m, g: 0.9 * m + g, momentum, gradient)
+        return jax.tree.map(jnp.subtract, w, momentum), momentum
+
+    w = {"params": {"kernel": shaped(3, 3, 128, 128)}}
+    program = hopper.compile_for_card(amp_jit(step, donate_argnums=(0, 1)), w, w, shaped(32, 16, 16, 128))
+    assert not any(k.name.startswith("copy") for k in launches(program.as_text()))

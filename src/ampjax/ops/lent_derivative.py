@@ -6,6 +6,7 @@ the next derivative is taken of the fast version itself, which may have none or 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,16 +17,18 @@ from jax.interpreters import ad, batching, mlir
 from ampjax.core.tracing import standard_promotion
 
 
-def with_derivative_of(fn: Callable[..., Any], value: Any, *args: Any, anew_on_cpu: bool = False) -> Any:
+def with_derivative_of(fn: Callable[..., Any], value: Any, *args: Any, anew_on: tuple[str, ...] = ()) -> Any:
     """`value`, which stands for `fn(*args)` and has no derivative yet. `fn` must close over no tracer.
 
-    With `anew_on_cpu`, a CPU calls `fn` after all, and XLA drops what made `value`.
+    On the platforms in `anew_on`, `fn` is called after all, and XLA drops what made `value`.
     """
     values, tree = jax.tree.flatten(value)
-    return jax.tree.unflatten(tree, _lent_p.bind(*values, *args, fn=fn, count=len(values), anew=anew_on_cpu))
+    return jax.tree.unflatten(tree, _lent_p.bind(*values, *args, fn=fn, count=len(values), anew=anew_on))
 
 
-def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, fn: Any, count: int, anew: bool) -> tuple[Any, Any]:
+def _jvp(
+    operands: Sequence[Any], tangents: Sequence[Any], *, fn: Any, count: int, anew: Any
+) -> tuple[Any, Any]:
     values = _lent_p.bind(*operands, fn=fn, count=count, anew=anew)
     moving = [i for i in range(count, len(operands)) if type(tangents[i]) is not ad.Zero]
 
@@ -37,7 +40,9 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, fn: Any, count: in
     return values, jax.jvp(run, [{i: operands[i] for i in moving}], [{i: tangents[i] for i in moving}])[1]
 
 
-def _batch(mapped: Any, operands: Sequence[Any], axes: Sequence[Any], *, fn: Any, count: int, anew: bool) -> Any:
+def _batch(
+    mapped: Any, operands: Sequence[Any], axes: Sequence[Any], *, fn: Any, count: int, anew: Any
+) -> Any:
     if all(axis is None for axis in axes):
         return _lent_p.bind(*operands, fn=fn, count=count, anew=anew), [None] * count
     pairs = list(zip(operands[:count], axes, strict=False))
@@ -47,16 +52,12 @@ def _batch(mapped: Any, operands: Sequence[Any], axes: Sequence[Any], *, fn: Any
     return _lent_p.bind(*values, *operands[count:], fn=each, count=count, anew=anew), out_axes
 
 
-def _values(*operands: Any, fn: Any, count: int, anew: bool) -> list[Any]:
+def _values(*operands: Any, fn: Any, count: int, anew: Any) -> list[Any]:
     return list(operands[:count])
 
 
-def _lower(context: Any, *operands: Any, **params: Any) -> Any:
-    return _values(*operands, **params)
-
-
-def _lower_for_cpu(context: Any, *operands: Any, fn: Any, count: int, anew: bool) -> Any:
-    if not anew:
+def _lower(platform: str | None, context: Any, *operands: Any, fn: Any, count: int, anew: Any) -> Any:
+    if platform not in anew:
         return operands[:count]
     return mlir.lower_fun(lambda *args: jax.tree.leaves(fn(*args[count:])))(context, *operands)
 
@@ -65,7 +66,7 @@ _lent_p = Primitive("lent_derivative")
 _lent_p.multiple_results = True
 _lent_p.def_impl(_values)
 _lent_p.def_abstract_eval(_values)
-mlir.register_lowering(_lent_p, _lower, cacheable=False)
-mlir.register_lowering(_lent_p, _lower_for_cpu, "cpu", cacheable=False)
+for _platform in None, "cpu", "cuda":
+    mlir.register_lowering(_lent_p, functools.partial(_lower, _platform), _platform, cacheable=False)
 ad.primitive_jvps[_lent_p] = _jvp
 batching.fancy_primitive_batchers[_lent_p] = _batch

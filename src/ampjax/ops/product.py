@@ -23,7 +23,7 @@ from ampjax.core.graph import Node
 from ampjax.core.primitives import PRODUCTS
 from ampjax.core.tracing import trace
 from ampjax.core.walker import bind, evaluate
-from ampjax.ops import convolution_sum, cpu_conv, scaled_conv, thin_dot
+from ampjax.ops import convolution_sum, cpu_conv, gpu_conv, scaled_conv, thin_dot
 from ampjax.ops.cpu_dot import bind_fenced
 from ampjax.ops.float8_dot import FLOAT8_BACKWARD, float8_dot, quantised
 from ampjax.ops.lent_derivative import with_derivative_of
@@ -92,12 +92,21 @@ def _cached(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
 
 @_cached(0)
 def _plain(product: Product, *args: Any) -> jax.Array:
+    def bind(*operands_and_params: Any) -> jax.Array:
+        *operands, params = operands_and_params
+        return bind_fenced(product.primitive, *operands, **params)
+
+    return _in_half(product, bind, args)
+
+
+def _in_half(product: Product, bind: Callable[..., jax.Array], args: Sequence[Any]) -> jax.Array:
+    """`bind(*operands, params)` stands for the primitive."""
     if product.is_float8:
         lhs, rhs = (quantised(x, role.scaled_to) for x, role in zip(args, product.operands, strict=True))
         return float8_dot(lhs, rhs, product.result_dtype, **dict(product.params))
     scales = [operand.scaled_to is not None for operand in product.operands]
     if product.primitive is lax.conv_general_dilated_p and any(scales):
-        return scaled_conv.convolve(args[0], args[1], scales[0], product.dtype, dict(product.params))
+        return scaled_conv.convolve(args[0], args[1], scales[0], product.dtype, dict(product.params), bind)
     narrowed, factors = list(args), []
     for i, operand in enumerate(product.operands):
         if operand.scaled_to is not None:
@@ -108,8 +117,7 @@ def _plain(product: Product, *args: Any) -> jax.Array:
     params = dict(
         product.params, preferred_element_type=product.dtype if product.round_result and not factors else F32
     )
-    result = bind_fenced(product.primitive, narrowed[0], *narrowed[1:], **params)
-    return functools.reduce(jnp.multiply, factors, result).astype(product.result_dtype)
+    return functools.reduce(jnp.multiply, factors, bind(*narrowed, params)).astype(product.result_dtype)
 
 
 def _derived(
@@ -193,18 +201,20 @@ def _jvp(primals: Any, tangents: Any, *, product: Product, jaxpr: Any) -> tuple[
     # The plain version is inlined so that remat policies, which look for JAX's primitives, find it.
     saved = _saved(product, primals)
     value = _plain(product, *map(lax.stop_gradient, saved))
-    lent = with_derivative_of(product, value, *saved, anew_on_cpu=_is_much_faster_on_cpu(product, saved))
+    lent = with_derivative_of(product, value, *saved, anew_on=_platforms_with_a_faster_form(product, saved))
     return lent, _tangent(product, saved, tangents)
 
 
-def _is_much_faster_on_cpu(product: Product, args: Sequence[Any]) -> bool:
-    """Than its plain version."""
-    params = dict(product.params)
-    if not product.is_plain_bfloat16:
-        return False
+def _platforms_with_a_faster_form(product: Product, args: Sequence[Any]) -> tuple[str, ...]:
+    operands = args[0], args[1], dict(product.params)
     if product.primitive is lax.conv_general_dilated_p:
-        return cpu_conv.has_faster_form(args[0], args[1], params)
-    return _wide_side(product, args) is not None or thin_dot.is_rearranged_on_cpu(args[0], args[1], params)
+        on_cpu, on_gpu = bool(cpu_conv.faster_form(*operands)), bool(gpu_conv.faster_form(*operands))
+    else:
+        on_gpu = _wide_side(product, args) is not None
+        on_cpu = on_gpu or (
+            product.primitive is lax.dot_general_p and thin_dot.is_rearranged_on_cpu(*operands)
+        )
+    return ("cpu",) * (on_cpu and product.is_plain_bfloat16) + ("cuda",) * on_gpu
 
 
 def _wide_side(product: Product, args: Sequence[Any]) -> int | None:
@@ -244,8 +254,8 @@ def _run_on_cpu(*args: Any, product: Product, jaxpr: Any) -> Any:
     params, (lhs, rhs) = dict(product.params), (x.astype(product.dtype) for x in args)
     if product.primitive is lax.dot_general_p:
         result = thin_dot.on_cpu(lhs, rhs, params)
-    elif cpu_conv.has_faster_form(lhs, rhs, params):
-        result = cpu_conv.convolve(lhs, rhs, params)
+    elif form := cpu_conv.faster_form(lhs, rhs, params):
+        result = form(lhs, rhs, params)
     else:
         result = _plain(dataclasses.replace(product, round_result=False), lhs, rhs)
     return result.astype(product.result_dtype)
@@ -256,10 +266,13 @@ def _run_on_gpu(*args: Any, product: Product, jaxpr: Any) -> Any:
 
     XLA would otherwise concatenate the cotangents of Q, K and V again for it, or so as to merge three.
     """
-    if product.primitive is lax.conv_general_dilated_p and product.result_dtype == jnp.bfloat16:
+    if product.primitive is lax.conv_general_dilated_p:
         lhs, rhs = (x.astype(product.dtype) for x in args)
-        if convolution_sum.summed_axes(lhs, rhs, dict(product.params)):
+        if product.result_dtype == jnp.bfloat16 and convolution_sum.summed_axes(
+            lhs, rhs, dict(product.params)
+        ):
             return convolution_sum.convolve(lhs, rhs, dict(product.params)).astype(product.dtype)
+        return _in_half(product, gpu_conv.convolve, args)
     if product.primitive is lax.dot_general_p and not any(x.scaled_to for x in product.operands):
         (summed, _), _ = dict(product.params)["dimension_numbers"]
         terms = math.prod(args[0].shape[axis] for axis in summed)

@@ -5,6 +5,7 @@ cuDNN has no convolution with half operands and a float32 result, so XLA would w
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -17,7 +18,12 @@ _HEADROOM = 8  # Half of the range above 1 is the left operand's, and half the r
 
 
 def convolve(
-    lhs: jax.Array, rhs: jax.Array, scale_lhs: bool, dtype: Any, params: dict[str, Any]
+    lhs: jax.Array,
+    rhs: jax.Array,
+    scale_lhs: bool,
+    dtype: Any,
+    params: dict[str, Any],
+    run: Callable[..., jax.Array],
 ) -> jax.Array:
     """Returns float32. No element exceeds the largest of `lhs` times the sum of its filter's magnitudes."""
     _, (_, *summed), (batch, features, *pixels) = params["dimension_numbers"]
@@ -26,7 +32,7 @@ def convolve(
     rhs = rhs.astype(jnp.float32)
     factors = factor_for(magnitudes(rhs).sum(summed) * jnp.maximum(largest / factor, 1), dtype)
     rhs = (rhs * lax.expand_dims(1 / factors, summed)).astype(dtype)
-    result = lax.conv_general_dilated_p.bind(lhs, rhs, **dict(params, preferred_element_type=dtype))
+    result = run(lhs, rhs, dict(params, preferred_element_type=dtype))
     if (sharding := jax.typeof(result).sharding).mesh.explicit_axes:
         factors = jax.reshard(factors, sharding.update(spec=jax.P(sharding.spec[features])))
     return result.astype(jnp.float32) * lax.expand_dims(factors, (batch, *pixels)) * factor

@@ -16,7 +16,6 @@ def mlp(x, a, b, act=jax.nn.gelu):
     return x + act(jax.nn.standardize(x) @ a + 1) @ b
 
 
-
 def heads(x, a, b):
     h = (x @ a).reshape(2, T, 2, 3).transpose(0, 2, 1, 3)
     return jnp.einsum("bhtd,hde->tbe", h[..., :2] * jnp.arange(T)[:, None], b.reshape(2, 3, 4)[:, :2])

@@ -39,7 +39,9 @@ FOUND = {
     "valid": lambda x, w: conv(doubled(x), w, "VALID"),
     "uneven padding": lambda x, w: conv(doubled(x), w, ((2, -1), (0, 3))),
     "even filter": lambda x, w: conv(doubled(x), w[:2]),
-    "channels first": lambda x, w: conv(doubled(x).transpose(0, 3, 1, 2), w, numbers=("NCHW", "HWIO", "NCHW")),
+    "channels first": lambda x, w: conv(
+        doubled(x).transpose(0, 3, 1, 2), w, numbers=("NCHW", "HWIO", "NCHW")
+    ),
     "swapped axes": lambda x, w: conv(x.repeat(2, 1).repeat(3, 2).swapaxes(1, 2), w),
     "remat": jax.checkpoint(lambda x, w: jnp.tanh(conv(doubled(jnp.sin(x)), w))),
     "scan": lambda x, w: lax.scan(lambda c, x: (c, conv(doubled(x[None]), w)), 0, x)[1],

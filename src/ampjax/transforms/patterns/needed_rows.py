@@ -62,7 +62,7 @@ NEEDED_ROWS = Pattern("needed_rows", _SLICES, match)
 
 
 def _region(program: Program, anchor: Node, axis: int) -> dict[Node, tuple[int, Axes]]:
-    """The nodes of which nothing reads more than the slice does, with the cut axes of results and operands."""
+    """The nodes of which nothing reads more than the slice does, with the axes that each is cut on."""
     region: dict[Node, tuple[int, Axes]] = {anchor: (axis, [axis, *[None] * (len(anchor.inputs) - 1)])}
     forward, pending, seen = _forward_nodes(program), [-program.order[anchor]], {anchor}
     while pending:  # Users come before what they read.

@@ -86,7 +86,9 @@ class Swap:
                 named = self._by_scope(program.definitions(program.views[match.written_at].term))
                 place = place._replace(origin=self._place(named[place.scope]).origin)
             self._replace(nodes, self._forward(place), view, place)
-        if proved and match.op and not self._forwards:  # The gradient needs the intermediates, but not the output.
+        if (
+            proved and match.op and not self._forwards
+        ):  # The gradient needs the intermediates, but not the output.
             assert match.output.node
             self._forward(self._place([match.output.node]))
         for backward in proved:
@@ -326,7 +328,9 @@ def _run_forward(op: FusedOp, *inputs: jax.Array) -> list[jax.Array]:
     return [out, *residuals]
 
 
-def _run_vjp(rewrite: Any, origin: Origin | None, slots: list[int | None], *args: jax.Array) -> list[jax.Array]:
+def _run_vjp(
+    rewrite: Any, origin: Origin | None, slots: list[int | None], *args: jax.Array
+) -> list[jax.Array]:
     """`slots` gives, for each input, the result that is its cotangent."""
     *inputs, cotangent = args
 

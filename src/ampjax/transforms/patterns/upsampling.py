@@ -17,7 +17,7 @@ from jax import lax
 
 from ampjax.core.graph import Node, Value
 from ampjax.core.primitives import contraction
-from ampjax.policy import Policy
+from ampjax.policy import Level, Policy
 from ampjax.transforms.patterns import axes
 from ampjax.transforms.patterns.axes import Label, Layout, NoMatch
 from ampjax.transforms.patterns.constants import constant
@@ -30,7 +30,7 @@ _SMALLEST = 2**24
 
 
 def match(program: Program, conv: Node, policy: Policy) -> Match | None:
-    if not _is_plain(conv) or (policy.fuse == "auto" and conv.output.size * contraction(conv) < _SMALLEST):
+    if not _is_plain(conv) or (policy.fuse == "auto" and not _pays(conv, policy)):
         return None
     large, weights = conv.inputs
     (batch, channels, *pixels), (_, _, *window), _ = conv.params["dimension_numbers"]
@@ -60,6 +60,12 @@ def match(program: Program, conv: Node, policy: Policy) -> Match | None:
 UPSAMPLING = Pattern("upsampling", frozenset({"conv_general_dilated"}), match)
 
 
+def _pays(conv: Node, policy: Policy) -> bool:
+    """On a GPU only the half products of O1 and O2 skip the zeros between pixels."""
+    is_half = policy.level != Level.O3 and conv.params["precision"] is None
+    return is_half and conv.output.size * contraction(conv) >= _SMALLEST
+
+
 def _is_plain(conv: Node) -> bool:
     params, values = conv.params, (*conv.inputs, conv.output)
     steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
@@ -75,7 +81,11 @@ def _source(program: Program, value: Value, layout: Layout) -> tuple[Value, Layo
     """What a value is a rearranged and repeated copy of."""
     for _ in range(_MOST_MOVES):
         node = value.node
-        if not node or node not in program.real or any(node.inputs[0].aval.sharding.spec if node.inputs else ()):
+        if (
+            not node
+            or node not in program.real
+            or any(node.inputs[0].aval.sharding.spec if node.inputs else ())
+        ):
             break
         try:
             layout = axes.through(node, layout) if axes.is_move(node) else _ungathered(program, node, layout)
@@ -115,8 +125,12 @@ def _transposed(
     if order != sorted(order):
         x = x.reshape([label.size for label in stored]).transpose(order)
     for axis, factor in zip(conv.params["dimension_numbers"].rhs_spec[2:], factors, strict=True):
-        shifts = [[(i, factor - 1 - i) if a == axis else (0, 0) for a in range(w.ndim)] for i in range(factor)]
+        shifts = [
+            [(i, factor - 1 - i) if a == axis else (0, 0) for a in range(w.ndim)] for i in range(factor)
+        ]
         w = functools.reduce(jnp.add, [jnp.pad(w, widths) for widths in shifts])
-    padding = [(low + n - 1, high + n - 1) for (low, high), n in zip(conv.params["padding"], factors, strict=True)]
+    padding = [
+        (low + n - 1, high + n - 1) for (low, high), n in zip(conv.params["padding"], factors, strict=True)
+    ]
     params = dict(conv.params, lhs_dilation=tuple(factors), padding=tuple(padding))
     return lax.conv_general_dilated_p.bind(x.reshape(list(map(_size, layout))), w, **params)

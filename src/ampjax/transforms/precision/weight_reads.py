@@ -24,13 +24,16 @@ def read_in_place(plan: Plan, may_skip_roundings: bool) -> None:
             half_in_memory.update(node.outputs)
         elif node.bodies:
             half_in_memory.update([new for old, new, _ in calls.flows(node) if old in half_in_memory])
-        elif node in plan.plain_dots and isinstance(node.primitive, HalfProduct):
-            if node.primitive.product.is_plain_bfloat16:
-                _fold_transpose(node)
-                if may_skip_roundings:
-                    _skip_cast(node, half_in_memory)
+        elif node in plan.plain_dots and _is_bfloat16(node):
+            _fold_transpose(node)
+            if may_skip_roundings:
+                _skip_cast(node, half_in_memory)
     for graph in plan.program.graphs:
         graph.prune()
+
+
+def _is_bfloat16(dot: Node) -> bool:
+    return isinstance(dot.primitive, HalfProduct) and dot.primitive.product.is_plain_bfloat16
 
 
 def _fold_transpose(dot: Node) -> None:

@@ -1,4 +1,4 @@
-"""Each form of a convolution on a CPU equals XLA's, forward and in both gradients."""
+"""Each form of a convolution, on either platform, equals XLA's, forward and in both gradients."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,8 @@ import pytest
 from jax import lax
 
 from ampjax import amp, amp_jit
+from ampjax.core import tracing, walker
+from ampjax.ops import gpu_conv
 from tests.support import Draws, rel_error
 
 NHWC, NCHW = ("NHWC", "HWIO", "NHWC"), ("NCHW", "OIHW", "NCHW")
@@ -86,3 +88,36 @@ def test_gradients_for_each_example():
     x, w = small_integers(0, (2, 3, 19, 17, 24)), small_integers(1, (3, 3, 1, 24))
     got, want = (jax.jit(jax.vmap(with_gradients(fn), (0, None)))(x, w) for fn in (amp(conv), conv))
     assert rel_error(got, want) == 0
+
+
+# Each with how many of its three convolutions have a form of their own.
+ON_A_GPU = {
+    "transposed": ((2, 9, 8, 5), (4, 4, 5, 6), {"lhs_dilation": (2, 2), "padding": ((2, 2), (2, 2))}, 2),
+    "uneven": (
+        (2, 5, 9, 8),
+        (6, 5, 3, 2),
+        {"lhs_dilation": (3, 2), "padding": ((4, -1), (0, 1)), "numbers": NCHW},
+        3,
+    ),
+    "strided": ((2, 9, 8, 5), (3, 3, 5, 6), {"strides": (2, 2)}, 1),
+    "patches": ((9, 17, 13, 3), (4, 3, 3, 6), {"strides": (4, 3), "padding": "VALID"}, 3),
+    "padded patches": ((9, 3, 9, 10), (6, 3, 8, 8), {"strides": (8, 8), "numbers": NCHW}, 3),
+    "plain": ((2, 9, 8, 5), (3, 3, 5, 6), {}, 0),
+}
+
+
+@pytest.mark.parametrize("case", ON_A_GPU)
+def test_the_forms_for_a_gpu_are_exact(case):
+    image, weights, options, special = ON_A_GPU[case]
+    fn, args = with_gradients(convolution(**options)), (small_integers(0, image), small_integers(1, weights))
+    forms = []
+
+    def step(node, operands):
+        if node.name != "conv_general_dilated":
+            return walker.bind(node, operands)
+        forms.append(gpu_conv.faster_form(*operands, node.params))
+        return [gpu_conv.convolve(*operands, dict(node.params, preferred_element_type=node.output.dtype))]
+
+    graph, tree = tracing.trace(fn, *args)
+    assert rel_error(tree.unflatten(walker.evaluate(graph, args, step)), fn(*args)) == 0
+    assert sum(map(bool, forms)) == special
