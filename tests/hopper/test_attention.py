@@ -114,3 +114,15 @@ def test_each_form_is_cudnn_and_little_else(name):
     assert calls(hlo) == expected
     assert not [k for k in launches(hlo) if "transpose" in k.name and k.bytes > ACTIVATION]
     assert traffic(launches(hlo)) <= passes * ACTIVATION
+
+
+def test_a_soft_cap_beats_float32_in_time_and_memory():
+    def loss(q, k, v):
+        scores = 50 * jnp.tanh(jnp.einsum("bthd,bshd->bhts", q, k) / 400)
+        scores = jnp.where(jnp.tri(q.shape[1], dtype=bool), scores, -1e30)
+        return jnp.square(jnp.einsum("bhts,bshd->bthd", jax.nn.softmax(scores), v)).sum()
+
+    step, x = jax.grad(loss, (0, 1, 2)), shaped(2, 4096, 8, 64)
+    plain, fast = (hopper.compile_for_card(jit(step), x, x, x) for jit in (jax.jit, amp_jit))
+    assert sum(k.ms for k in launches(fast.hlo)) < 0.8 * sum(k.ms for k in launches(plain.hlo))
+    assert fast.temporary_bytes < plain.temporary_bytes / 4

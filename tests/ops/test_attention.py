@@ -8,6 +8,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ampjax import amp_jit
+from ampjax.core import devices
 from ampjax.ops import attention, attention_blockwise
 from tests.support import Draws, rel_error
 from tests.transforms.patterns.swapping import quickly, with_gradients
@@ -69,7 +70,13 @@ def error(case, dtype):
 @pytest.mark.parametrize(
     "case", ["sliding", "fewer queries", "empty rows", "learned scale", "bias for each example"]
 )
-def test_blocks_agree_with_jax(case):
+@pytest.mark.parametrize("strip", [None, 2**9, 2**6], ids=["small blocks", "strips", "large blocks"])
+def test_blocks_agree_with_jax(case, strip, monkeypatch):
+    if strip:
+        monkeypatch.setattr(devices, "on_cpu", lambda: False)
+        monkeypatch.setattr(attention_blockwise, "_LARGE_STRIP", strip)
+        attention_blockwise.forward.clear_cache()
+        attention_blockwise.backward.clear_cache()
     assert error(case, jnp.float32) < 1e-4
 
 

@@ -23,9 +23,27 @@ from ampjax.ops.attention_spec import Parts, Spec
 from ampjax.ops.scaling import lacks_range, scaled
 
 
+_MOST_STRIPS = 8
+_SMALL_STRIP, _LARGE_STRIP = 2**23, 2**27  # In scores.
+
+
 def block_size() -> int:
     """A CPU wants its blocks in cache. An accelerator wants few launches."""
     return 128 if devices.on_cpu() else 512
+
+
+def _tiling(spec: Spec) -> tuple[list[int], bool]:
+    """The sides of a block, and whether each row of blocks runs as one strip, outside any loop."""
+    most, strips, (rows, _) = block_size(), False, spec.lengths
+    if spec.in_strips:
+        heads = math.prod(spec.shape(spec.residual_axes)[:-1])
+        scores, depth = heads * math.prod(spec.lengths), spec.shape((spec.depth,))[0]
+        # Each strip costs launches, and a pass over the gradients of the keys and values.
+        count = min(_MOST_STRIPS, scores // _SMALL_STRIP, rows // (4 * depth))
+        count = max(count, math.ceil(scores / _LARGE_STRIP))
+        strips = count <= min(_MOST_STRIPS, rows)
+        most = math.ceil(rows / count) if strips else max(most, 2 ** int(math.log2(_LARGE_STRIP / heads) / 2))
+    return [math.ceil(length / math.ceil(length / most)) for length in spec.lengths], strips
 
 
 class _Span(NamedTuple):
@@ -63,8 +81,7 @@ def _add(whole: jax.Array, block: jax.Array, rows: _Span, columns: _Span | None 
 def _sweep(spec: Spec, visit: Callable[..., Any], state: Any, shift: Callable[[Any], jax.Array]) -> Any:
     """Folds `visit(state, rows, columns)` over the blocks that can have weight."""
     (band, ceiling), lengths = spec.visible, spec.lengths
-    most = block_size()
-    sizes = [math.ceil(length / math.ceil(length / most)) for length in lengths]
+    sizes, strips = _tiling(spec)
     pairs = np.mgrid[: lengths[0] : sizes[0], : lengths[1] : sizes[1]].reshape(2, -1)
     offsets = pairs[1] - pairs[0]
     reached = (offsets - sizes[0] < band.high) & (offsets + sizes[1] > band.low)
@@ -74,7 +91,13 @@ def _sweep(spec: Spec, visit: Callable[..., Any], state: Any, shift: Callable[[A
     def step(n: jax.Array, state: Any) -> Any:
         return visit(state, *map(_Span, corners[n], sizes, lengths))
 
-    state = lax.fori_loop(0, visible, step, state)
+    for top in np.unique(pairs[0, reached]).tolist() if strips else ():
+        lefts = pairs[1, reached & (pairs[0] == top)].tolist()
+        rows, columns = min(sizes[0], lengths[0] - top), min(lefts[-1] + sizes[1], lengths[1]) - lefts[0]
+        # XLA would merge the strips' products, and keep the forward pass's scores for the backward pass.
+        start, _ = lax.optimization_barrier((np.int32(top), jax.tree.map(lambda x: x[..., :1, :1], state)))
+        state = visit(state, _Span(start, rows, lengths[0]), _Span(np.int32(lefts[0]), columns, lengths[1]))
+    state = state if strips else lax.fori_loop(0, visible, step, state)
     if visible < len(corners) and spec.may_mask_a_row:
         # A row with no visible key spreads its weight over the masked ones.
         stop = jnp.where(jnp.any(shift(state) <= ceiling / 2), len(corners), visible)

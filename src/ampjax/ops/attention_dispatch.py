@@ -14,6 +14,7 @@ from jax.custom_batching import custom_vmap
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
+from ampjax.core import devices
 from ampjax.ops import attention_blockwise as blockwise
 from ampjax.ops import attention_cudnn as cudnn
 from ampjax.ops.attention_call import Call
@@ -78,7 +79,7 @@ def _backward_with_sink(
 
 def _forward(spec: Spec, *args: jax.Array) -> Any:
     if Call(spec).why_not():
-        return blockwise.forward(spec, *args)
+        return blockwise.forward(_without_cudnn(spec), *args)
 
     @custom_vmap
     def run(*args: jax.Array) -> Any:
@@ -94,7 +95,7 @@ def _forward(spec: Spec, *args: jax.Array) -> Any:
 
 def _backward(spec: Spec, args: Sequence, out: jax.Array, residuals: Any, g: jax.Array, wanted: tuple) -> Any:
     if Call(spec).why_not():
-        return blockwise.backward(spec, args, out, residuals, g, wanted)
+        return blockwise.backward(_without_cudnn(spec), args, out, residuals, g, wanted)
 
     @custom_vmap
     def run(*arrays: Any) -> Any:
@@ -109,6 +110,10 @@ def _backward(spec: Spec, args: Sequence, out: jax.Array, residuals: Any, g: jax
         return results, jax.tree.map(lambda _: True, results)
 
     return run(list(args), out, residuals, g)
+
+
+def _without_cudnn(spec: Spec) -> Spec:
+    return dataclasses.replace(spec, in_strips=not devices.on_cpu())
 
 
 def _spread(size: int, arrays: Sequence[jax.Array], have: Sequence[bool], want: Sequence[bool]) -> list:

@@ -87,6 +87,7 @@ class Spec:
     gradient_dtype: Any = None  # Of q, k and v, if not their own.
     sink: Step | None = None  # Its operand is one more score in each row, of a key whose value is zero.
     cleans: bool = False  # Whether weights that would be NaN are zero.
+    in_strips: bool = False  # Whether blocks may be large. They are small on a CPU, and beside cuDNN.
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -229,7 +230,7 @@ class Spec:
         (band, _), (rows, columns) = self.visible, self.lengths
         if band.low > band.high or band.high < 0 or rows - 1 + band.low >= columns:
             return True
-        return not all(step.factor or self.in_band(step) for step in self.scores)
+        return not all(step.factor or step.op == "tanh" or self.in_band(step) for step in self.scores)
 
     def in_band(self, step: Step) -> bool:
         """Whether `visible` accounts for a step."""

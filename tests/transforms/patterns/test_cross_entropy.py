@@ -242,6 +242,22 @@ def test_a_policy_and_its_reference_are_both_fused():
     assert [d.choice for d in fn.decisions] == ["fused"] * 2
 
 
+@pytest.mark.parametrize("derivative", [jax.grad, jax.value_and_grad])
+def test_an_entropy_bonus_beside_a_reference_whose_own_is_unused(derivative):
+    def likelihood_and_entropy(p, y):
+        log_p = jax.nn.log_softmax(logits(p))
+        return jnp.take_along_axis(log_p, y[..., None], -1)[..., 0], -(jnp.exp(log_p) * log_p).sum(-1)
+
+    def grpo(p, y):
+        own, entropy = likelihood_and_entropy(p, y)
+        gap = likelihood_and_entropy(lax.stop_gradient(p | {"w": 0.9 * p["w"]}), y)[0] - own
+        return (jnp.exp(gap) - gap - 1).mean() - 0.01 * entropy.mean()
+
+    fn = swapped(derivative(grpo))
+    assert_close(quickly(fn)(*data(4)), quickly(derivative(grpo))(*data(4)))
+    assert [d.choice for d in fn.decisions] == ["fused"] * 2
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("scale", [1, 100], ids=["one_pass", "exact"])
 @pytest.mark.parametrize("matmul, tolerance", [(None, 0.05), ("float8", 0.1)])

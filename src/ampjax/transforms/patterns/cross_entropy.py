@@ -47,10 +47,13 @@ _LINEAR = names(
 
 
 class _Search:
-    """The forward nodes that follow from one product, whose operand `side` is taken to be the weight."""
+    """The forward nodes that follow from one product, whose operand `side` is taken to be the weight.
 
-    def __init__(self, program: Program, dot: Node, side: int):
-        self._program, self._dot = program, dot
+    With `joins`, it goes on past a sum with a term from other logits.
+    """
+
+    def __init__(self, program: Program, dot: Node, side: int, joins: bool = False):
+        self._program, self._dot, self._joins = program, dot, joins
         self.rows = Rows(program, dot, side)
         self._sums: dict[Value, Node] = {}
         self._found = [dot.output]  # In running order.
@@ -74,7 +77,7 @@ class _Search:
         return value in self.rows.known or value in self._sums
 
     def _add(self, node: Node) -> bool:
-        if node.name in ("add", "sub") and self._joins_another_loss(node):
+        if node.name in ("add", "sub") and not self._joins and self._joins_another_loss(node):
             return False
         try:
             if any(x in self._sums for x in node.inputs):
@@ -97,7 +100,7 @@ class _Search:
         return True
 
     def _joins_another_loss(self, node: Node) -> bool:
-        """Whether a sum has a term from other logits, as DPO's has. Each loss must end before it."""
+        """Whether a sum has a term from other logits, as DPO's has. One loss at most may take it in."""
         if not node.output.shape or any(map(self.rows.has_words, node.inputs)):
             return False
         found = [x for x in node.inputs if not self._has(x)]
@@ -254,9 +257,14 @@ class _Search:
 def _is_proved(program: Program, match: Match) -> bool:
     region = proof.region_of(program, match)
     with contextlib.suppress(Declined):
-        proof.check_hidden_values_die(program, match, region, proof.backward_passes(program, region))
-        return True
+        passes = proof.backward_passes(program, region)
+        proof.check_hidden_values_die(program, match, region, passes)
+        return bool(passes or program.users(match.output))
     return False
+
+
+def _losses(search: _Search) -> list[Value]:
+    return list(dict.fromkeys(search.losses()))[:_MOST_LOSSES]
 
 
 def _match(program: Program, dot: Node, policy: Policy) -> Match | None:
@@ -268,11 +276,15 @@ def _match(program: Program, dot: Node, policy: Policy) -> Match | None:
     for side in (1, 0):
         with contextlib.suppress(NoMatch):
             search = _Search(program, dot, side)
-            if losses := list(dict.fromkeys(search.losses()))[:_MOST_LOSSES]:
-                matches = (search.match(loss, policy) for loss in losses)
-                if dot.origin.differentiated and len(losses) > 1:  # Only the backward pass can tell.
-                    matches = (match for match in matches if _is_proved(program, match))
-                return next(matches, None) or search.match(losses[0], policy)
+            if not (losses := _losses(search)):
+                continue
+            if dot.origin.differentiated and len(losses) > 1:  # Only the backward pass can tell.
+                joined = _Search(program, dot, side, joins=True)
+                matches = (each.match(loss, policy) for each in (search, joined) for loss in _losses(each))
+                if proved := next((match for match in matches if _is_proved(program, match)), None):
+                    return proved
+            live = [loss for loss in losses if program.users(loss)]
+            return search.match((losses if dot.origin.differentiated else live or losses)[0], policy)
     return None
 
 
