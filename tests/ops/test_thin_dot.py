@@ -63,13 +63,19 @@ def test_every_rounding_can_be_asked_for(options):
     assert rel_error(amp_jit(lambda w, x: x @ w, **options)(w, x), jnp.matmul(*rounded)) < 1e-5
 
 
-def test_a_loop_casts_its_weights_once_and_gives_the_cpu_two_rows():
+@pytest.mark.parametrize(("rows", "dtype"), [(1, "f32"), (2, "bf16")])
+def test_a_loop_casts_its_weights_once_unless_a_cpu_has_one_row(rows, dtype):
     def generate(w, x):
         return lax.fori_loop(0, 3, lambda i, x: jnp.tanh(jax.nn.relu(x) @ w), x)
 
     fn = amp_jit(generate, level="O2")
-    assert dots(fn, *data(1)) == [("1x2x512xbf16", "512x512xbf16")]
-    assert rel_error(fn(*data(1)), generate(*data(1))) < 1e-2
+    assert [rhs for _, rhs in dots(fn, *data(rows))] == [f"512x512x{dtype}"]
+    assert rel_error(fn(*data(rows)), generate(*data(rows))) < 1e-2
+
+
+def test_a_half_weight_meets_two_rows_on_a_cpu():
+    w, x = data(1)
+    assert dots(amp_jit(SPELLINGS["w @ x"]), w.astype(jnp.bfloat16), x) == [("1x2x512xbf16", "512x512xbf16")]
 
 
 def test_a_transposed_weight_is_not_copied():

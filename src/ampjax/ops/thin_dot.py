@@ -44,6 +44,12 @@ def dominant_operand(lhs: Any, rhs: Any, params: dict[str, Any]) -> int | None:
     return int(columns > rows) if thin else None
 
 
+def has_one_row(lhs: Any, rhs: Any, params: dict[str, Any]) -> bool:
+    """Beside a dominant operand."""
+    sides = _Sides.of(lhs, rhs, params)
+    return min(sides.rows, sides.columns) == 1 and dominant_operand(lhs, rhs, params) is not None
+
+
 def in_float32(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> jax.Array:
     params = dict(params, preferred_element_type=_F32)
     return lax.dot_general_p.bind(lhs.astype(_F32), rhs.astype(_F32), **params)

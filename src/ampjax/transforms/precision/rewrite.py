@@ -30,6 +30,7 @@ from ampjax.transforms.precision.forms import Form
 from ampjax.transforms.precision.plan import Plan
 from ampjax.transforms.precision.program import COPIES, F32, operand_positions, operands
 from ampjax.transforms.precision.storage import BF16, RETYPABLE_CALLS
+from ampjax.transforms.precision.weight_reads import is_faster_uncast
 
 _GATHERS = frozenset(
     {"all_gather", "all_gather_invariant", "all_gather_reduced", "reshard", "sharding_constraint"}
@@ -193,7 +194,8 @@ class _Rewriter:
     def _constants_to_cast(self, loop: Node) -> dict[Value, Any]:
         """The constants of a loop that need not be cast on each iteration."""
         found = {inside: self._only_read_in(inside) for _, inside in calls.loop_constants(loop)}
-        return {inside: dtype for inside, dtype in found.items() if dtype is not None}
+        plan = self._plan
+        return {v: dtype for v, dtype in found.items() if dtype is not None and not is_faster_uncast(plan, v)}
 
     def _only_read_in(self, value: Value) -> Any:
         """The half dtype that every reader of a float32 value rounds it to, if there is one."""

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 from typing import Any
 
-from ampjax.core import calls
+from ampjax.core import calls, devices
 from ampjax.core.fused import HalfProduct
 from ampjax.core.graph import Node, Value
 from ampjax.ops import thin_dot
@@ -30,6 +30,14 @@ def read_in_place(plan: Plan, may_skip_roundings: bool) -> None:
                 _skip_cast(node, half_in_memory)
     for graph in plan.program.graphs:
         graph.prune()
+
+
+def is_faster_uncast(plan: Plan, constant: Value) -> bool:
+    """Of a loop's constant: whether it only meets single rows on a CPU, which gains nothing from half."""
+    return devices.on_cpu() and all(
+        dot in plan.plain_dots and thin_dot.has_one_row(*dot.inputs, dot.params)
+        for dot in plan.program.consumers(constant)
+    )
 
 
 def _is_bfloat16(dot: Node) -> bool:
