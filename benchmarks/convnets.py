@@ -9,6 +9,8 @@ from jax.typing import DTypeLike
 
 
 class MobileNetV2(nn.Module):
+    """Its norms' biases start at 2. At 0 it is chaotic, and no two roundings agree on its gradient."""
+
     stages: tuple[int, ...] = (1, 2, 3, 4, 3, 3, 1)
     classes: int = 1000
     dtype: DTypeLike = jnp.float32
@@ -17,7 +19,8 @@ class MobileNetV2(nn.Module):
     def __call__(self, images: Array) -> Array:
         def conv_norm(x: Array, features: int, size: int = 1, stride: int = 1, groups: int = 1) -> Array:
             conv = partial(nn.Conv, feature_group_count=groups, use_bias=False, dtype=self.dtype)
-            return nn.BatchNorm(False, dtype=self.dtype)(conv(features, (size, size), stride)(x))
+            norm = nn.BatchNorm(False, bias_init=nn.initializers.constant(2), dtype=self.dtype)
+            return norm(conv(features, (size, size), stride)(x))
 
         x = nn.relu6(conv_norm(images, 32, 3, 2))
         widths, strides = (16, 24, 32, 64, 96, 160, 320), (1, 2, 2, 2, 1, 2, 1)
