@@ -46,6 +46,19 @@ CASES = {
     "patches": ((3, 19, 17, 24), (2, 3, 24, 40), {"strides": (2, 3), "padding": "VALID"}, 1),
     "wide": ((2, 7, 6, 256), (3, 3, 256, 256), {}, 0),
     "wide, strided": ((2, 11, 12, 64), (3, 3, 64, 256), {"strides": (2, 1)}, 1),
+    "transposed": ((3, 19, 17, 24), (4, 4, 24, 8), {"lhs_dilation": (2, 2), "padding": ((2, 2), (2, 2))}, 3),
+    "transposed, uneven": (
+        (3, 24, 19, 17),
+        (8, 24, 5, 2),
+        {"lhs_dilation": (3, 1), "padding": ((4, -1), (0, 1)), "numbers": NCHW},
+        3,
+    ),
+    "transposed, 1-D": (
+        (3, 250, 24),
+        (7, 24, 8),
+        {"lhs_dilation": (4,), "padding": ((1, 9),), "numbers": ("NHC", "HIO", "NHC")},
+        3,
+    ),
     "narrow": ((3, 19, 17, 24), (3, 3, 24, 40), {}, 3),
 }
 
@@ -80,7 +93,10 @@ def test_it_is_exact_with_grad_inside_and_outside(case):
     for fn in amp_jit(with_gradients(conv), layout=None), jax.jit(with_gradients(amp(conv, layout=None))):
         compiled = fn.lower(*args).compile()
         assert rel_error(compiled(*args), want) == 0
-        assert jax.default_backend() != "cpu" or compiled.as_text().count(" convolution(") == left
+        convolutions = [line for line in compiled.as_text().splitlines() if " convolution(" in line]
+        if jax.default_backend() == "cpu":
+            assert len(convolutions) == left
+            assert "transposed" not in case or not any("lhs_dilate" in line for line in convolutions)
 
 
 def test_gradients_for_each_example():

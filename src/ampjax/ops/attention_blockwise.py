@@ -22,7 +22,6 @@ from ampjax.core import devices
 from ampjax.ops.attention_spec import Parts, Spec
 from ampjax.ops.scaling import lacks_range, scaled
 
-
 _MOST_STRIPS = 8
 _SMALL_STRIP, _LARGE_STRIP = 2**23, 2**27  # In scores.
 

@@ -14,6 +14,8 @@ from jax import lax
 
 from ampjax.ops.cpu_dot import fence
 
+Run = Callable[[jax.Array, jax.Array, dict[str, Any]], jax.Array]  # On operands and parameters.
+
 
 class Axis(NamedTuple):
     """Result `i` and tap `j` meet at index `i * stride + j * dilation` of the padded image."""
@@ -51,6 +53,10 @@ class Form(NamedTuple):
         else:
             result = self.run(image, rhs.transpose(*window, inputs, outputs), axes)
         return result.transpose(np.argsort((out_spec[0], *out_spec[2:], out_spec[1])))
+
+
+def as_written(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> jax.Array:
+    return lax.conv_general_dilated_p.bind(lhs, rhs, **params)
 
 
 def may_rearrange(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> bool:

@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ampjax.ops import conv_taps
-from ampjax.ops.conv_taps import Axis, Form, shifted, tiles
+from ampjax.ops import conv_taps, transposed_conv
+from ampjax.ops.conv_taps import Axis, Form, Run, shifted, tiles
 from ampjax.ops.cpu_dot import fence
 
 _NARROWEST = 16
@@ -25,7 +25,13 @@ _MOST_COPIED = 2**23
 _LARGE = 2**14
 
 
-def faster_form(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> Form | None:
+def convolve(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> jax.Array:
+    """The result is float32, since XLA would write nothing else."""
+    params = dict(params, preferred_element_type=jnp.dtype("float32"))
+    return (faster_form(lhs, rhs, params) or conv_taps.as_written)(lhs, rhs, params)
+
+
+def faster_form(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> Run | None:
     if not conv_taps.may_rearrange(lhs, rhs, params):
         return None
     axes = conv_taps.axes_of(lhs, rhs, params)
@@ -39,6 +45,9 @@ def faster_form(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> Form 
     if params["feature_group_count"] > 1:
         fits = params["feature_group_count"] == channels == outputs and taps <= _MOST_TAPS
         return Form(_depthwise, widens=True) if fits and large else None
+    if transposed_conv.is_transposed(params) and taps > 1:
+        form = transposed_conv.gradient if conv_taps.is_filter_gradient(axes) else transposed_conv.by_phases
+        return functools.partial(form, run=convolve) if max(lhs.size, rhs.size) >= _LARGE else None
     if max(params["lhs_dilation"], default=1) > 1 or outputs < _NARROWEST:
         return None
     if taps == 1 and channels >= _NARROWEST:

@@ -252,13 +252,8 @@ def _run_on_cpu(*args: Any, product: Product, jaxpr: Any) -> Any:
     if not product.is_plain_bfloat16:
         return _run(*args, product=product, jaxpr=jaxpr)
     params, (lhs, rhs) = dict(product.params), (x.astype(product.dtype) for x in args)
-    if product.primitive is lax.dot_general_p:
-        result = thin_dot.on_cpu(lhs, rhs, params)
-    elif form := cpu_conv.faster_form(lhs, rhs, params):
-        result = form(lhs, rhs, params)
-    else:
-        result = _plain(dataclasses.replace(product, round_result=False), lhs, rhs)
-    return result.astype(product.result_dtype)
+    run = thin_dot.on_cpu if product.primitive is lax.dot_general_p else cpu_conv.convolve
+    return run(lhs, rhs, params).astype(product.result_dtype)
 
 
 def _run_on_gpu(*args: Any, product: Product, jaxpr: Any) -> Any:
