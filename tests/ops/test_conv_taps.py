@@ -59,6 +59,18 @@ CASES = {
         {"lhs_dilation": (4,), "padding": ((1, 9),), "numbers": ("NHC", "HIO", "NHC")},
         3,
     ),
+    "strided, padded past the filter": (
+        (8, 128, 32),
+        (4, 32, 32),
+        {"strides": (2,), "padding": ((4, 0),), "numbers": ("NHC", "HIO", "NHC")},
+        3,
+    ),
+    "depthwise, long and strided": (
+        (2, 1001, 32),
+        (5, 1, 32),
+        {"feature_group_count": 32, "strides": (2,), "rhs_dilation": (3,), "numbers": ("NHC", "HIO", "NHC")},
+        0,
+    ),
     "narrow": ((3, 19, 17, 24), (3, 3, 24, 40), {}, 3),
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -31,7 +32,8 @@ class Axis(NamedTuple):
         return Axis(self.taps, self.dilation, self.results, self.stride)
 
 
-class Form(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Form:
     """`run(image, filter, axes)`, or for a filter's gradient `run(image, cotangent, swapped axes)`."""
 
     run: Callable[[jax.Array, jax.Array, Sequence[Axis]], jax.Array]
@@ -57,6 +59,19 @@ class Form(NamedTuple):
 
 def as_written(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> jax.Array:
     return lax.conv_general_dilated_p.bind(lhs, rhs, **params)
+
+
+def cropped_first(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> jax.Array:
+    """Before 0.12, XLA's CPU backend reads past an image with one end cropped and the other padded."""
+    if all(n == 1 for n in params["lhs_dilation"]) and any(min(ends) < 0 for ends in params["padding"]):
+        pixels = params["dimension_numbers"].lhs_spec[2:]
+        crops = {
+            i: (min(low, 0), min(high, 0), 0)
+            for i, (low, high) in zip(pixels, params["padding"], strict=True)
+        }
+        lhs = lax.pad(lhs, np.zeros((), lhs.dtype), [crops.get(i, (0, 0, 0)) for i in range(lhs.ndim)])
+        params = dict(params, padding=tuple((max(low, 0), max(high, 0)) for low, high in params["padding"]))
+    return as_written(lhs, rhs, params)
 
 
 def may_rearrange(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> bool:

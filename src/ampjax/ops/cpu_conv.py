@@ -23,12 +23,14 @@ _WIDE = 256  # Output channels, from which a matmul repays copying each pixel on
 _MOST_TAPS = 49
 _MOST_COPIED = 2**23
 _LARGE = 2**14
+_ROW = 64  # Steps of a sequence whose partial sums are kept.
 
 
 def convolve(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> jax.Array:
     """The result is float32, since XLA would write nothing else."""
     params = dict(params, preferred_element_type=jnp.dtype("float32"))
-    return (faster_form(lhs, rhs, params) or conv_taps.as_written)(lhs, rhs, params)
+    plain = conv_taps.cropped_first if conv_taps.may_rearrange(lhs, rhs, params) else conv_taps.as_written
+    return (faster_form(lhs, rhs, params) or plain)(lhs, rhs, params)
 
 
 def faster_form(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> Run | None:
@@ -43,9 +45,10 @@ def faster_form(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> Run |
         fits = params["batch_group_count"] == batch == outputs and results <= _MOST_TAPS
         return Form(_depthwise_gradient, is_gradient=True, widens=True) if fits and large else None
     if params["feature_group_count"] > 1:
-        fits = params["feature_group_count"] == channels == outputs and taps <= _MOST_TAPS
+        fits = params["feature_group_count"] == channels == outputs and taps <= _MOST_TAPS and results > 1
         return Form(_depthwise, widens=True) if fits and large else None
-    if transposed_conv.is_transposed(params) and taps > 1:
+    dense = all(axis.taps >= n for axis, n in zip(axes, params["lhs_dilation"], strict=True))
+    if transposed_conv.is_transposed(params) and dense:
         form = transposed_conv.gradient if conv_taps.is_filter_gradient(axes) else transposed_conv.by_phases
         return functools.partial(form, run=convolve) if max(lhs.size, rhs.size) >= _LARGE else None
     if max(params["lhs_dilation"], default=1) > 1 or outputs < _NARROWEST:
@@ -77,18 +80,31 @@ def _depthwise(image: jax.Array, weights: jax.Array, axes: Sequence[Axis]) -> ja
 def _depthwise_gradient(image: jax.Array, cotangent: jax.Array, axes: Sequence[Axis]) -> jax.Array:
     """One row of one image at a time, so that the partial sums stay in cache."""
     shape = (*(axis.taps for axis in axes), 1, -1)
-    if len(axes) == 1:
-        image, cotangent, axes = image[:, None], cotangent[:, None], [Axis(1, 1, 1, 1), *axes]
-    (down, *across), cotangent = axes, fence(cotangent.astype(jnp.float32))
-    height = (down.taps - 1) * down.dilation + 1
+    down, *across = axes
+    if not across:
+        image, cotangent, down, across = _in_rows(image, cotangent, down)
+    height, cotangent = (down.taps - 1) * down.dilation + 1, fence(cotangent.astype(jnp.float32))
     stacked, rows = image.reshape(-1, *image.shape[2:]), cotangent.reshape(-1, *cotangent.shape[2:])
 
     def add_row(n: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
         top = lax.div(n, down.results) * image.shape[1] + lax.rem(n, down.results) * down.stride
         band = lax.dynamic_slice_in_dim(stacked, top, height, allow_negative_indices=False)[:: down.dilation]
         row = lax.dynamic_index_in_dim(rows, n, allow_negative_indices=False)
-        return [total + x * row for total, x in zip(sums, shifted(band, across), strict=True)]
+        terms = shifted(band[None] if len(axes) == 1 else band, across)
+        return [total + x * row for total, x in zip(sums, terms, strict=True)]
 
-    zeros = [jnp.zeros((down.taps, *rows.shape[1:]), jnp.float32)] * math.prod(a.taps for a in across)
-    sums = lax.fori_loop(0, len(rows), add_row, zeros)
+    zeros = jnp.zeros((1 if len(axes) == 1 else down.taps, *rows.shape[1:]), jnp.float32)
+    sums = lax.fori_loop(0, len(rows), add_row, [zeros] * math.prod(a.taps for a in across))
     return jnp.stack(sums, 1).sum(range(2, rows.ndim)).reshape(shape)
+
+
+def _in_rows(
+    image: jax.Array, cotangent: jax.Array, axis: Axis
+) -> tuple[jax.Array, jax.Array, Axis, list[Axis]]:
+    """Cuts a sequence's cotangent into rows, each of which meets one band of the sequence."""
+    length = min(_ROW, axis.results)
+    count, extra = math.ceil(axis.results / length), -axis.results % length
+    image = jnp.pad(image, ((0, 0), (0, extra * axis.stride), (0, 0)))
+    cotangent = jnp.pad(cotangent, ((0, 0), (0, extra), (0, 0))).reshape(len(image), count, length, -1)
+    band = (length - 1) * axis.stride + (axis.taps - 1) * axis.dilation + 1
+    return image, cotangent, Axis(count, length * axis.stride, band, 1), [axis._replace(results=length)]

@@ -72,21 +72,13 @@ class FusedOp:
             out, pull = jax.vjp(_of_some(self.plain, args, wanted), *_chosen(args, wanted))
             return list(pull(_cast_like(cotangent, out)))
 
-        @jax.custom_jvp
-        @standard_promotion()
-        def fused_pullback(args: Sequence[Any], cotangent: Any, saved: Any) -> list[Any]:
-            found = self.backward(*lax.stop_gradient((args, *saved, cotangent)), wanted)
-            leaves, tree = jax.tree.flatten((args, cotangent))
-            return with_derivative_of(
-                lambda *leaves: plain(*jax.tree.unflatten(tree, leaves)), _chosen(found, wanted), *leaves
-            )
-
-        @fused_pullback.defjvp
-        def fused_pullback_jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, Any]:
-            results = fused_pullback(*primals)
-            return results, _cast_like(jax.jvp(plain, primals[:2], tangents[:2])[1], results)
-
-        return fused_pullback(vary_alike(*args), cotangent, (out, residuals))
+        args = vary_alike(*args)
+        with standard_promotion():
+            found = self.backward(*lax.stop_gradient((args, out, residuals, cotangent)), wanted)
+        leaves, tree = jax.tree.flatten((args, cotangent))
+        return with_derivative_of(
+            lambda *leaves: plain(*jax.tree.unflatten(tree, leaves)), _chosen(found, wanted), *leaves
+        )
 
     def _tangent(self, args: Sequence[Any], out: Any, residuals: Any, tangents: Sequence[Any]) -> Any:
         wanted = tuple(not isinstance(t, SymbolicZero) and _is_float(t) for t in tangents)

@@ -6,7 +6,6 @@ the next derivative is taken of the fast version itself, which may have none or 
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,8 +55,8 @@ def _values(*operands: Any, fn: Any, count: int, anew: Any) -> list[Any]:
     return list(operands[:count])
 
 
-def _lower(platform: str | None, context: Any, *operands: Any, fn: Any, count: int, anew: Any) -> Any:
-    if platform not in anew:
+def _lower(context: Any, *operands: Any, fn: Any, count: int, anew: Any) -> Any:
+    if not set(anew).issuperset(context.platforms or context.module_context.platforms):
         return operands[:count]
     return mlir.lower_fun(lambda *args: jax.tree.leaves(fn(*args[count:])))(context, *operands)
 
@@ -66,7 +65,6 @@ _lent_p = Primitive("lent_derivative")
 _lent_p.multiple_results = True
 _lent_p.def_impl(_values)
 _lent_p.def_abstract_eval(_values)
-for _platform in None, "cpu", "cuda":
-    mlir.register_lowering(_lent_p, functools.partial(_lower, _platform), _platform, cacheable=False)
+mlir.register_lowering(_lent_p, _lower, cacheable=False)
 ad.primitive_jvps[_lent_p] = _jvp
 batching.fancy_primitive_batchers[_lent_p] = _batch

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -23,14 +22,12 @@ from ampjax.core.graph import Node
 from ampjax.core.primitives import PRODUCTS
 from ampjax.core.tracing import trace
 from ampjax.core.walker import bind, evaluate
-from ampjax.ops import convolution_sum, cpu_conv, gpu_conv, scaled_conv, thin_dot
-from ampjax.ops.cpu_dot import bind_fenced
+from ampjax.ops import product_forms
 from ampjax.ops.float8_dot import FLOAT8_BACKWARD, float8_dot, quantised
 from ampjax.ops.lent_derivative import with_derivative_of
-from ampjax.ops.scaling import lacks_range, scaled
+from ampjax.ops.scaling import lacks_range
 
 F32 = jnp.dtype("float32")
-_WIDE = 128  # Features on each side of a weight's gradient, from which cuBLAS is expected to run it.
 
 
 class Operand(NamedTuple):
@@ -92,32 +89,7 @@ def _cached(*static_argnums: int) -> Callable[[Callable[..., Any]], Any]:
 
 @_cached(0)
 def _plain(product: Product, *args: Any) -> jax.Array:
-    def bind(*operands_and_params: Any) -> jax.Array:
-        *operands, params = operands_and_params
-        return bind_fenced(product.primitive, *operands, **params)
-
-    return _in_half(product, bind, args)
-
-
-def _in_half(product: Product, bind: Callable[..., jax.Array], args: Sequence[Any]) -> jax.Array:
-    """`bind(*operands, params)` stands for the primitive."""
-    if product.is_float8:
-        lhs, rhs = (quantised(x, role.scaled_to) for x, role in zip(args, product.operands, strict=True))
-        return float8_dot(lhs, rhs, product.result_dtype, **dict(product.params))
-    scales = [operand.scaled_to is not None for operand in product.operands]
-    if product.primitive is lax.conv_general_dilated_p and any(scales):
-        return scaled_conv.convolve(args[0], args[1], scales[0], product.dtype, dict(product.params), bind)
-    narrowed, factors = list(args), []
-    for i, operand in enumerate(product.operands):
-        if operand.scaled_to is not None:
-            narrowed[i], factor = scaled(args[i], operand.scaled_to)
-            factors.append(factor)
-        else:
-            narrowed[i] = lax.convert_element_type(args[i], product.dtype)
-    params = dict(
-        product.params, preferred_element_type=product.dtype if product.round_result and not factors else F32
-    )
-    return functools.reduce(jnp.multiply, factors, bind(*narrowed, params)).astype(product.result_dtype)
+    return product_forms.portable(product, args)
 
 
 def _derived(
@@ -180,7 +152,7 @@ def _transpose(cotangent: Any, *args: Any, product: Product, jaxpr: Any) -> list
 
 def _saved(product: Product, primals: Sequence[Any]) -> list[Any]:
     """The operands as the backward pass keeps them. float16 copies would lose second derivatives."""
-    return list(primals) if lacks_range(product.dtype) else _narrowed(product, primals)
+    return list(primals) if lacks_range(product.dtype) else product_forms.narrowed(product, primals)
 
 
 def _tangent(product: Product, saved: Sequence[Any], tangents: Sequence[Any]) -> Any:
@@ -201,33 +173,8 @@ def _jvp(primals: Any, tangents: Any, *, product: Product, jaxpr: Any) -> tuple[
     # The plain version is inlined so that remat policies, which look for JAX's primitives, find it.
     saved = _saved(product, primals)
     value = _plain(product, *map(lax.stop_gradient, saved))
-    lent = with_derivative_of(product, value, *saved, anew_on=_platforms_with_a_faster_form(product, saved))
+    lent = with_derivative_of(product, value, *saved, anew_on=product_forms.faster_on(product, saved))
     return lent, _tangent(product, saved, tangents)
-
-
-def _platforms_with_a_faster_form(product: Product, args: Sequence[Any]) -> tuple[str, ...]:
-    operands = args[0], args[1], dict(product.params)
-    if product.primitive is lax.conv_general_dilated_p:
-        on_cpu, on_gpu = bool(cpu_conv.faster_form(*operands)), bool(gpu_conv.faster_form(*operands))
-    else:
-        on_gpu = _wide_side(product, args) is not None
-        on_cpu = on_gpu or (
-            product.primitive is lax.dot_general_p and thin_dot.is_rearranged_on_cpu(*operands)
-        )
-    return ("cpu",) * (on_cpu and product.is_plain_bfloat16) + ("cuda",) * on_gpu
-
-
-def _wide_side(product: Product, args: Sequence[Any]) -> int | None:
-    """The operand that is not rounded, if any. Under vmap there may be more rows than were planned for."""
-    for side, role in enumerate(product.operands):
-        if role.may_stay_wide and args[side].dtype == F32:
-            return side if thin_dot.dominant_operand(args[0], args[1], dict(product.params)) == side else None
-    return None
-
-
-def _narrowed(product: Product, args: Sequence[Any]) -> list[Any]:
-    side = _wide_side(product, args)
-    return [x if i in (side, 2) else lax.convert_element_type(x, product.dtype) for i, x in enumerate(args)]
 
 
 def with_maxima(product: Product, lhs: Any, rhs: Any, maxima: dict[int, Any]) -> jax.Array:
@@ -248,50 +195,16 @@ def _run(*args: Any, product: Product, jaxpr: Any) -> Any:
     return jaxpr_as_fun(jaxpr)(*args)[0]
 
 
-def _run_on_cpu(*args: Any, product: Product, jaxpr: Any) -> Any:
-    if not product.is_plain_bfloat16:
-        return _run(*args, product=product, jaxpr=jaxpr)
-    params, (lhs, rhs) = dict(product.params), (x.astype(product.dtype) for x in args)
-    run = thin_dot.on_cpu if product.primitive is lax.dot_general_p else cpu_conv.convolve
-    return run(lhs, rhs, params).astype(product.result_dtype)
-
-
-def _run_on_gpu(*args: Any, product: Product, jaxpr: Any) -> Any:
-    """A weight's gradient reads its operands from memory.
-
-    XLA would otherwise concatenate the cotangents of Q, K and V again for it, or so as to merge three.
-    """
-    if product.primitive is lax.conv_general_dilated_p:
-        lhs, rhs = (x.astype(product.dtype) for x in args)
-        if product.result_dtype == jnp.bfloat16 and convolution_sum.summed_axes(
-            lhs, rhs, dict(product.params)
-        ):
-            return convolution_sum.convolve(lhs, rhs, dict(product.params)).astype(product.dtype)
-        return _in_half(product, gpu_conv.convolve, args)
-    if product.primitive is lax.dot_general_p and not any(x.scaled_to for x in product.operands):
-        (summed, _), _ = dict(product.params)["dimension_numbers"]
-        terms = math.prod(args[0].shape[axis] for axis in summed)
-        if all(isinstance(x.size, int) and _WIDE * terms <= x.size <= terms**2 for x in args):
-            args = lax.optimization_barrier(tuple(x.astype(product.dtype) for x in args))
-    return _plain(product, *args)
-
-
-def _lowering(run: Callable[..., Any]) -> Any:
-    def lowered(*args: Any, product: Product, jaxpr: Any) -> Any:
-        if _wide_side(product, args) is None:
-            return run(*args, product=product, jaxpr=jaxpr)
-        lhs, rhs = _narrowed(product, args)
-        return thin_dot.in_float32(lhs, rhs, dict(product.params)).astype(product.result_dtype)
-
-    return mlir.lower_fun(lowered, multiple_results=False)
+def _lowering(form: Callable[..., jax.Array]) -> Any:
+    return mlir.lower_fun(lambda *args, product, jaxpr: form(product, args), multiple_results=False)
 
 
 _product_p = Primitive("half_product")
 _product_p.def_impl(_run)
 _product_p.def_abstract_eval(lambda *avals, product, jaxpr: jaxpr.out_avals[0])
 mlir.register_lowering(_product_p, mlir.lower_fun(_run, multiple_results=False))
-mlir.register_lowering(_product_p, _lowering(_run_on_cpu), "cpu")
-mlir.register_lowering(_product_p, _lowering(_run_on_gpu), "cuda")
+mlir.register_lowering(_product_p, _lowering(product_forms.on_cpu), "cpu")
+mlir.register_lowering(_product_p, _lowering(product_forms.on_gpu), "cuda")
 compat.check_through(_product_p)
 ad.primitive_jvps[_product_p] = _jvp
 ad.primitive_transposes[_product_p] = _transpose

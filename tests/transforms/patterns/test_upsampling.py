@@ -38,7 +38,7 @@ FOUND = {
     "one axis": lambda x, w: conv(x.repeat(4, 2), w),
     "valid": lambda x, w: conv(doubled(x), w, "VALID"),
     "uneven padding": lambda x, w: conv(doubled(x), w, ((2, -1), (0, 3))),
-    "even filter": lambda x, w: conv(doubled(x), w[:2]),
+    "even filter": lambda x, w: conv(doubled(x), jnp.concatenate([w, w[:1]])),
     "channels first": lambda x, w: conv(
         doubled(x).transpose(0, 3, 1, 2), w, numbers=("NCHW", "HWIO", "NCHW")
     ),
@@ -54,13 +54,16 @@ MISSED = {
     "not a whole factor": lambda x, w: conv(resized(x, 12, 18), w),
     "another gather": lambda x, w: conv(x[:, jnp.arange(10) % 5][:, :, jnp.arange(14) % 7], w),
     "strided": lambda x, w: conv(doubled(x), w, strides=(2, 2)),
+    "large factor": lambda x, w: conv(x.repeat(8, 2), w),
     "pointwise": lambda x, w: conv(doubled(x), w[:1, :1]),
     "channels": lambda x, w: conv(doubled(x[..., :2]).repeat(2, 3), w),
 }
 
 
-def dilated(swapped):
-    return any(max(node.params.get("lhs_dilation", [1])) > 1 for node, _ in swapped.graph.walk())
+def convolved(swapped):
+    """How many numbers each example has as it enters the convolution."""
+    (conv,) = (node for node, _ in swapped.graph.walk() if node.name == "conv_general_dilated")
+    return conv.inputs[0].size // conv.inputs[0].shape[0]
 
 
 @pytest.mark.parametrize("name", [*FOUND, *MISSED])
@@ -72,7 +75,7 @@ def test_values_and_gradients_are_unchanged(name):
     assert_close(quickly(with_gradients(outside))(*args), want)
     for swapped in inside, outside:
         assert [d.choice for d in swapped.decisions] == ["fused"] * (name in FOUND)
-    assert dilated(outside) == (name in FOUND)
+    assert (convolved(outside) <= 5 * 7 * 4) == (name in FOUND)
 
 
 class Decoder(nn.Module):

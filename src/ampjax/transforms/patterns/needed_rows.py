@@ -92,7 +92,7 @@ def _region(program: Program, anchor: Node, axis: int) -> dict[Node, tuple[int, 
 def _forward_nodes(program: Program) -> set[Node]:
     """Those that the function itself needs, as opposed to its derivative."""
     if _forward_nodes not in program.cache:
-        found, read = set(), set()
+        found, read = set[Node](), set[Value]()
         for node in reversed(program.nodes):
             ends = node.primitive is RESULT or node.name in PRODUCTS | _SLICES
             if (ends or not read.isdisjoint(node.outputs)) and not (node.origin and node.origin.backward):
@@ -140,8 +140,8 @@ def _on_rows(
 
     def cut(x: jax.Array, along: int) -> jax.Array:
         if anchor.name == "dynamic_slice":
-            start = given[anchor.inputs[1 + axis]]
-            return lax.dynamic_slice_in_dim(x, start, rows, along, allow_negative_indices=False)
+            index = given[anchor.inputs[1 + axis]]
+            return lax.dynamic_slice_in_dim(x, index, rows, along, allow_negative_indices=False)
         bounds = anchor.params["start_indices"], anchor.params["limit_indices"], anchor.params["strides"]
         start, limit, stride = (bound[axis] if bound else 1 for bound in bounds)
         return lax.slice_in_dim(x, start, limit, stride, along)

@@ -1,4 +1,4 @@
-"""A convolution of an image whose pixels were repeated, as one transposed convolution of the image itself.
+"""A convolution of an image whose pixels were repeated, as a wider convolution of the image itself.
 
 Taps that read copies of the same pixel are added up beforehand. After doubling, a 3 x 3 filter then
 takes four multiplications for each result in place of nine, and the large image is never stored.
@@ -13,11 +13,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from ampjax.core.graph import Node, Value
 from ampjax.core.primitives import contraction
-from ampjax.policy import Level, Policy
+from ampjax.ops.conv_taps import cropped_first
+from ampjax.ops.transposed_conv import by_phases
+from ampjax.policy import Policy
 from ampjax.transforms.patterns import axes
 from ampjax.transforms.patterns.axes import Label, Layout, NoMatch
 from ampjax.transforms.patterns.constants import constant
@@ -25,33 +26,39 @@ from ampjax.transforms.patterns.match import Match, Pattern
 from ampjax.transforms.patterns.program import Program
 
 _MOST_MOVES = 12
-_LARGEST_SHARE = 0.7  # Of the multiplications as written.
+_LARGEST_SHARE = 0.8  # Of the multiplications as written.
 _SMALLEST = 2**24
+_LARGEST_FACTOR = 4  # The filter grows with it.
+_FEWEST_PIXELS = (
+    1024  # In the batch of small images. With fewer, making that filter costs more than is saved.
+)
 
 
 def match(program: Program, conv: Node, policy: Policy) -> Match | None:
-    if not _is_plain(conv) or (policy.fuse == "auto" and not _pays(conv, policy)):
+    if not _is_plain(conv) or (policy.fuse == "auto" and conv.output.size * contraction(conv) < _SMALLEST):
         return None
     large, weights = conv.inputs
     (batch, channels, *pixels), (_, _, *window), _ = conv.params["dimension_numbers"]
     layout = axes.fresh(large.shape)
     image, image_layout = _source(program, large, layout)
     stored, wanted = axes.labels_of(image_layout), axes.signature(layout)
-    kept = [tuple(label for label in labels if label in stored) for labels in wanted]
+    kept = tuple(tuple(label for label in labels if label in stored) for labels in wanted)
     factors = [size // _size(labels) for size, labels in zip(large.shape, kept, strict=True)]
     repeats_in_place = all(labels[: len(own)] == own for labels, own in zip(wanted, kept, strict=True))
+    if not repeats_in_place or factors[batch] * factors[channels] > 1 or max(factors) > _LARGEST_FACTOR:
+        return None
     share = math.prod(
-        (weights.shape[j] + factors[i] - 1) / (weights.shape[j] * factors[i])
-        for i, j in zip(pixels, window, strict=True)
+        _share(weights.shape[j], factors[i], _size(kept[i])) for i, j in zip(pixels, window, strict=True)
     )
-    if not repeats_in_place or factors[batch] * factors[channels] > 1 or share > _LARGEST_SHARE:
+    few = policy.fuse == "auto" and image.size < _FEWEST_PIXELS * large.shape[channels]
+    if share > _LARGEST_SHARE or few:
         return None
     return Match(
         inputs=[image, weights],
         output=conv.output,
         hidden=[large],
         reason=f"it reads the image before its pixels are repeated, with {share:.0%} of the multiplications",
-        rewrite=functools.partial(_transposed, conv, stored, kept, [factors[i] for i in pixels]),
+        rewrite=functools.partial(_on_the_small_image, conv, stored, kept, [factors[i] for i in pixels]),
         pulls_back=True,
         written_at=conv.output,
     )
@@ -60,10 +67,10 @@ def match(program: Program, conv: Node, policy: Policy) -> Match | None:
 UPSAMPLING = Pattern("upsampling", frozenset({"conv_general_dilated"}), match)
 
 
-def _pays(conv: Node, policy: Policy) -> bool:
-    """On a GPU only the half products of O1 and O2 skip the zeros between pixels."""
-    is_half = policy.level != Level.O3 and conv.params["precision"] is None
-    return is_half and conv.output.size * contraction(conv) >= _SMALLEST
+def _share(taps: int, factor: int, length: int) -> float:
+    """Along one axis. Pixels at the edges make a few results that are thrown away."""
+    fewer = math.ceil((taps + factor - 1) / factor)
+    return 1 if factor == 1 else fewer / taps * (length + 1) / length
 
 
 def _is_plain(conv: Node) -> bool:
@@ -118,7 +125,7 @@ def _size(labels: Sequence[Label]) -> int:
     return math.prod(label.size for label in labels)
 
 
-def _transposed(
+def _on_the_small_image(
     conv: Node, stored: Sequence[Label], layout: Layout, factors: Sequence[int], x: jax.Array, w: jax.Array
 ) -> jax.Array:
     order = [stored.index(label) for labels in layout for label in labels]
@@ -133,4 +140,4 @@ def _transposed(
         (low + n - 1, high + n - 1) for (low, high), n in zip(conv.params["padding"], factors, strict=True)
     ]
     params = dict(conv.params, lhs_dilation=tuple(factors), padding=tuple(padding))
-    return lax.conv_general_dilated_p.bind(x.reshape(list(map(_size, layout))), w, **params)
+    return by_phases(x.reshape(list(map(_size, layout))), w, params, cropped_first)

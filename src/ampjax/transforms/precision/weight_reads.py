@@ -28,14 +28,12 @@ def read_in_place(plan: Plan, may_skip_roundings: bool) -> None:
             _fold_transpose(node)
             if may_skip_roundings:
                 _skip_cast(node, half_in_memory)
-    for graph in plan.program.graphs:
-        graph.prune()
 
 
 def is_faster_uncast(plan: Plan, constant: Value) -> bool:
     """Of a loop's constant: whether it only meets single rows on a CPU, which gains nothing from half."""
     return devices.on_cpu() and all(
-        dot in plan.plain_dots and thin_dot.has_one_row(*dot.inputs, dot.params)
+        dot in plan.plain_dots and thin_dot.has_one_row(dot.inputs[0], dot.inputs[1], dot.params)
         for dot in plan.program.consumers(constant)
     )
 
@@ -61,7 +59,7 @@ def _fold_transpose(dot: Node) -> None:
 
 def _skip_cast(dot: Node, half_in_memory: set[Value]) -> None:
     product = dot.primitive.product
-    side = thin_dot.dominant_operand(*dot.inputs, dict(product.params))
+    side = thin_dot.dominant_operand(dot.inputs[0], dot.inputs[1], dict(product.params))
     if side is not None and (wide := _uncast(dot.inputs[side])).dtype == F32 and wide not in half_in_memory:
         dot.inputs[side] = wide
         roles = (role._replace(may_stay_wide=i == side) for i, role in enumerate(product.operands))

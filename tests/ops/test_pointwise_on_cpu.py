@@ -18,7 +18,7 @@ SIZES = {"N": 3, "C": 32, "H": 7, "W": 6, "O": 48, "I": 32}
         (("NCHW", "OIHW", "NCHW"), 2, {}, True),
         (("WCNH", "WOHI", "HNCW"), 3, {}, True),
         (("NWC", "WIO", "NCW"), 2, {}, True),
-        (("NHWC", "HWIO", "NHWC"), 1, {"padding": [(1, 0), (0, 0)]}, False),
+        (("NHWC", "HWIO", "NHWC"), 1, {"padding": [(1, 0), (0, 0)]}, True),
         (("NHWC", "HWIO", "NHWC"), 1, {"lhs_dilation": (2, 1)}, False),
     ],
 )
