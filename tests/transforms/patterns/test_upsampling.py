@@ -90,9 +90,9 @@ class Decoder(nn.Module):
 def test_a_train_step_is_half_and_as_accurate(dtype):
     x = Draws().normal(4, 16, 16, 8)
     params, step = Decoder().init(jax.random.key(0), x), jax.value_and_grad(Decoder().apply)
-    fast = amp_jit(step, level="O2", dtype=dtype, compiler_options=TRUE_ROUNDING)
+    fast = amp_jit(step, level="O2", dtype=dtype, fuse=True, compiler_options=TRUE_ROUNDING)
     assert [d.choice for d in decisions(fast, params, x) if d.op == "upsampling"] == ["fused"]
-    traced = amp(step, level="O2", dtype=dtype)
+    traced = amp(step, level="O2", dtype=dtype, fuse=True)
     assert {t.operands for t in op_types(traced, params, x)} == {dtype}
     assert sum(e.primitive.name == "conv_general_dilated" for e in equations(traced, params, x)) == 8
     assert rel_error(fast(params, x), step(params, x)) < 2e-2
@@ -101,6 +101,16 @@ def test_a_train_step_is_half_and_as_accurate(dtype):
 @pytest.mark.parametrize("glob", ["*/up", "*/up/kernel"])
 def test_keep_f32_still_names_it(glob):
     x = Draws().normal(4, 16, 16, 8)
-    step = amp(jax.grad(Decoder().apply), level="O2", keep_f32=[glob])
+    step = amp(jax.grad(Decoder().apply), level="O2", fuse=True, keep_f32=[glob])
     kinds = [t.operands for t in op_types(step, Decoder().init(jax.random.key(0), x), x)]
     assert kinds.count("float32") == 3
+
+
+@pytest.mark.parametrize(
+    ("batch", "options", "swapped"),
+    [(4, {}, True), (2, {}, False), (4, {"level": "O3"}, False), (4, {"keep_f32": "*/up"}, False)],
+)
+def test_auto_acts_only_where_the_zeros_are_skipped_and_the_filter_is_repaid(batch, options, swapped):
+    x = Draws().normal(batch, 16, 16, 8)
+    found = decisions(amp_jit(Decoder().apply, **options), Decoder().init(jax.random.key(0), x), x)
+    assert any(d.op == "upsampling" for d in found) == swapped

@@ -1,4 +1,4 @@
-"""A convolution of an image whose pixels were repeated, as a wider convolution of the image itself.
+"""A convolution of an image whose pixels were repeated, as one transposed convolution of the image itself.
 
 Taps that read copies of the same pixel are added up beforehand. After doubling, a 3 x 3 filter then
 takes four multiplications for each result in place of nine, and the large image is never stored.
@@ -13,12 +13,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
+from ampjax.core import devices
 from ampjax.core.graph import Node, Value
 from ampjax.core.primitives import contraction
-from ampjax.ops.conv_taps import cropped_first
-from ampjax.ops.transposed_conv import by_phases
-from ampjax.policy import Policy
+from ampjax.policy import Level, Policy
 from ampjax.transforms.patterns import axes
 from ampjax.transforms.patterns.axes import Label, Layout, NoMatch
 from ampjax.transforms.patterns.constants import constant
@@ -35,7 +35,7 @@ _FEWEST_PIXELS = (
 
 
 def match(program: Program, conv: Node, policy: Policy) -> Match | None:
-    if not _is_plain(conv) or (policy.fuse == "auto" and conv.output.size * contraction(conv) < _SMALLEST):
+    if not _is_plain(conv) or (policy.fuse == "auto" and not _pays(conv, policy)):
         return None
     large, weights = conv.inputs
     (batch, channels, *pixels), (_, _, *window), _ = conv.params["dimension_numbers"]
@@ -65,6 +65,15 @@ def match(program: Program, conv: Node, policy: Policy) -> Match | None:
 
 
 UPSAMPLING = Pattern("upsampling", frozenset({"conv_general_dilated"}), match)
+
+
+def _pays(conv: Node, policy: Policy) -> bool:
+    """Only the half products of O1 and O2 skip the zeros between pixels. XLA's own gradient is very slow."""
+    is_half = policy.level != Level.O3 and conv.params["precision"] is None and not policy.keep_f32
+    has_forms = policy.dtype == jnp.bfloat16 or not devices.on_cpu()
+    off_a_mesh = all(v.aval.sharding.mesh.empty for v in conv.inputs)
+    large = conv.output.size * contraction(conv) >= _SMALLEST
+    return is_half and conv.name not in policy.lists.block and has_forms and off_a_mesh and large
 
 
 def _share(taps: int, factor: int, length: int) -> float:
@@ -140,4 +149,4 @@ def _on_the_small_image(
         (low + n - 1, high + n - 1) for (low, high), n in zip(conv.params["padding"], factors, strict=True)
     ]
     params = dict(conv.params, lhs_dilation=tuple(factors), padding=tuple(padding))
-    return by_phases(x.reshape(list(map(_size, layout))), w, params, cropped_first)
+    return lax.conv_general_dilated_p.bind(x.reshape(list(map(_size, layout))), w, **params)
