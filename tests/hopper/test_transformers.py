@@ -32,3 +32,9 @@ def test_a_scan_over_layers_moves_no_more_than_hand_tuned_code():
         for variant in ("O2", "tuned")
     )
     assert 0 < traffic(ours) < traffic(tuned)
+
+
+def test_a_patch_embedding_leaves_the_stream_in_its_own_layout():
+    tuned, ours = (launches(compiled("vit", variant, layers=2).as_text()) for variant in ("tuned", "O2"))
+    assert traffic(ours) < 0.85 * traffic(tuned)
+    assert not any(kernel.kind == "conv" for kernel in ours)

@@ -149,3 +149,14 @@ def test_the_forms_for_a_gpu_are_exact(case):
     graph, tree = tracing.trace(fn, *args)
     assert rel_error(tree.unflatten(walker.evaluate(graph, args, step)), fn(*args)) == 0
     assert sum(map(bool, forms)) == special
+
+
+def test_patches_and_float8_can_be_exported_for_a_gpu():
+    def loss(filters, w, x):
+        patches = convolution((4, 4))(x, filters).reshape(-1, 256)
+        return jnp.square(jnp.tanh(patches @ w) @ w).sum()
+
+    args = small_integers(0, (4, 4, 3, 256)), jnp.eye(256), small_integers(1, (4, 32, 32, 3))
+    step = amp_jit(jax.grad(loss, (0, 1)), matmul="float8", fuse=True)
+    text = jax.export.export(step, platforms=("cuda",))(*args).mlir_module()
+    assert "f8E4M3" in text and "stablehlo.convolution" not in text

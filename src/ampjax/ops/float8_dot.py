@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from ampjax.core import devices
+from ampjax.ops.memory_order import stored_as
 from ampjax.ops.scaling import factor_for, magnitudes
 
 FLOAT8_FORWARD, FLOAT8_BACKWARD = jnp.dtype("float8_e4m3fn"), jnp.dtype("float8_e5m2")
@@ -82,9 +82,8 @@ def _transposed_in_memory(x: jax.Array, order: tuple[int, ...]) -> jax.Array:
     Without the constraints XLA transposes something wider, or nothing. Without the barrier it leaves the
     transpose to the matmul, which takes a pass for it.
     """
-    layout = Layout(tuple(range(x.ndim)))
-    moved = lax.transpose(with_layout_constraint(x, layout), order)
-    return lax.optimization_barrier(with_layout_constraint(moved, layout))
+    moved = lax.transpose(stored_as(x, range(x.ndim)), order)
+    return lax.optimization_barrier(stored_as(moved, range(x.ndim)))
 
 
 def _batch(args: Any, axes: Any, order: tuple[int, ...]) -> tuple[jax.Array, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
@@ -9,7 +10,8 @@ import jax
 from jax import lax
 
 from ampjax.ops import conv_taps, transposed_conv
-from ampjax.ops.conv_taps import Run
+from ampjax.ops.conv_taps import Form, Run
+from ampjax.ops.memory_order import stored_as
 
 _ALIGNED = 8  # cuDNN's tensor-core kernels read channels in eights.
 _SMALLEST_PATCH = 32
@@ -42,5 +44,14 @@ def faster_form(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> Run |
     ):
         patch = depth * math.prod(axis.taps for axis in windows)
         if depth < _ALIGNED and patch >= _SMALLEST_PATCH and conv_taps.tiles(windows):
-            return form
+            return functools.partial(_on_patches, form)
     return None
+
+
+def _on_patches(form: Form, lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> jax.Array:
+    """With no library call to fix the activations' layout, XLA may put their batch last in every layer."""
+    _, (outputs, inputs, *window), (batch, channels, *pixels) = params["dimension_numbers"]
+    if form.is_gradient:
+        return form(lhs, stored_as(rhs, (inputs, *window, outputs)), params)
+    result = form(lhs, rhs, params).astype(params["preferred_element_type"])
+    return stored_as(result, (batch, *pixels, channels))
