@@ -160,3 +160,18 @@ def test_patches_and_float8_can_be_exported_for_a_gpu():
     step = amp_jit(jax.grad(loss, (0, 1)), matmul="float8", fuse=True)
     text = jax.export.export(step, platforms=("cuda",))(*args).mlir_module()
     assert "f8E4M3" in text and "stablehlo.convolution" not in text
+
+
+@pytest.mark.parametrize("case", ["depthwise", "depthwise, causal", "transposed"])
+def test_strict_promotion_and_x64(case):
+    image, weights, options, _ = CASES[case]
+    fn, args = with_gradients(convolution(**options)), (small_integers(0, image), small_integers(1, weights))
+    want = fn(*args)
+
+    def strictly(x, w):
+        y, pull = jax.vjp(convolution(**options), x, w)
+        return y, pull(cotangent)
+
+    cotangent = small_integers(2, want[0].shape)
+    with jax.enable_x64(), jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        assert rel_error(amp_jit(strictly)(*args), want) == 0

@@ -81,3 +81,13 @@ def test_a_half_weight_meets_two_rows_on_a_cpu():
 def test_a_transposed_weight_is_not_copied():
     lowered = amp_jit(SPELLINGS["x @ w.T"]).lower(*data(64)).as_text()
     assert "transpose" not in lowered
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bool", "bfloat16"])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_cast_that_the_user_wrote_is_performed(dtype, transposed):
+    def fn(w, x):
+        return x @ (w.T if transposed else w).astype(dtype)
+
+    w, x = 40 * data(4)[0], jnp.sign(data(4)[1])
+    assert rel_error(amp_jit(fn)(w, x), fn(w, x)) < 1e-5

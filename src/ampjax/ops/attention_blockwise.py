@@ -19,6 +19,7 @@ import numpy as np
 from jax import lax
 
 from ampjax.core import devices
+from ampjax.core.graph import nominal
 from ampjax.ops.attention_spec import Parts, Spec
 from ampjax.ops.scaling import lacks_range, scaled
 
@@ -35,11 +36,11 @@ def _tiling(spec: Spec) -> tuple[list[int], bool]:
     """The sides of a block, and whether each row of blocks runs as one strip, outside any loop."""
     most, strips, (rows, _) = block_size(), False, spec.lengths
     if spec.in_strips:
-        heads = math.prod(spec.shape(spec.residual_axes)[:-1])
+        heads = math.prod(map(nominal, spec.shape(spec.residual_axes)[:-1]))
         scores, depth = heads * math.prod(spec.lengths), spec.shape((spec.depth,))[0]
         # Each strip costs launches, and a pass over the gradients of the keys and values.
         count = min(_MOST_STRIPS, scores // _SMALL_STRIP, rows // (4 * depth))
-        count = max(count, math.ceil(scores / _LARGE_STRIP))
+        count = max(count, math.ceil(scores / _LARGE_STRIP), 1)
         strips = count <= min(_MOST_STRIPS, rows)
         most = math.ceil(rows / count) if strips else max(most, 2 ** int(math.log2(_LARGE_STRIP / heads) / 2))
     return [math.ceil(length / math.ceil(length / most)) for length in spec.lengths], strips

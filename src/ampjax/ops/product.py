@@ -20,7 +20,7 @@ from jax.interpreters import ad, batching, mlir
 from ampjax.core import compat
 from ampjax.core.graph import Node
 from ampjax.core.primitives import PRODUCTS
-from ampjax.core.tracing import trace
+from ampjax.core.tracing import standard_promotion, trace
 from ampjax.core.walker import bind, evaluate
 from ampjax.ops import product_forms
 from ampjax.ops.float8_dot import FLOAT8_BACKWARD, float8_dot, quantised
@@ -196,7 +196,8 @@ def _run(*args: Any, product: Product, jaxpr: Any) -> Any:
 
 
 def _lowering(form: Callable[..., jax.Array]) -> Any:
-    return mlir.lower_fun(lambda *args, product, jaxpr: form(product, args), multiple_results=False)
+    run = standard_promotion()(lambda *args, product, jaxpr: form(product, args))
+    return mlir.lower_fun(run, multiple_results=False)
 
 
 _product_p = Primitive("half_product")

@@ -25,15 +25,17 @@ def read_in_place(plan: Plan, may_skip_roundings: bool) -> None:
         elif node.bodies:
             half_in_memory.update([new for old, new, _ in calls.flows(node) if old in half_in_memory])
         elif node in plan.plain_dots and _is_bfloat16(node):
-            _fold_transpose(node)
+            _fold_transpose(plan, node)
             if may_skip_roundings:
-                _skip_cast(node, half_in_memory)
+                _skip_cast(plan, node, half_in_memory)
 
 
 def is_faster_uncast(plan: Plan, constant: Value) -> bool:
     """Of a loop's constant: whether it only meets single rows on a CPU, which gains nothing from half."""
     return devices.on_cpu() and all(
-        dot in plan.plain_dots and thin_dot.has_one_row(dot.inputs[0], dot.inputs[1], dot.params)
+        dot in plan.plain_dots
+        and plan.program.policy[dot].dtype.name == "bfloat16"
+        and thin_dot.has_one_row(dot.inputs[0], dot.inputs[1], dot.params)
         for dot in plan.program.consumers(constant)
     )
 
@@ -42,9 +44,9 @@ def _is_bfloat16(dot: Node) -> bool:
     return isinstance(dot.primitive, HalfProduct) and dot.primitive.product.is_plain_bfloat16
 
 
-def _fold_transpose(dot: Node) -> None:
+def _fold_transpose(plan: Plan, dot: Node) -> None:
     """XLA does so in float32, but not across a cast."""
-    transpose = _uncast(dot.inputs[1]).node
+    transpose = _uncast(plan, dot.inputs[1]).node
     if transpose is None or transpose.name != "transpose" or transpose.output.dtype != F32:
         return
     params, order = dict(dot.primitive.product.params), transpose.params["permutation"]
@@ -57,18 +59,24 @@ def _fold_transpose(dot: Node) -> None:
         _change(dot, params=tuple(params.items()))
 
 
-def _skip_cast(dot: Node, half_in_memory: set[Value]) -> None:
+def _skip_cast(plan: Plan, dot: Node, half_in_memory: set[Value]) -> None:
     product = dot.primitive.product
     side = thin_dot.dominant_operand(dot.inputs[0], dot.inputs[1], dict(product.params))
-    if side is not None and (wide := _uncast(dot.inputs[side])).dtype == F32 and wide not in half_in_memory:
+    if (
+        side is not None
+        and (wide := _uncast(plan, dot.inputs[side])).dtype == F32
+        and wide not in half_in_memory
+    ):
         dot.inputs[side] = wide
         roles = (role._replace(may_stay_wide=i == side) for i, role in enumerate(product.operands))
         _change(dot, operands=tuple(roles))
 
 
-def _uncast(value: Value) -> Value:
-    is_cast = value.node and value.op == "convert_element_type" and value.node.inputs[0].dtype == F32
-    return value.node.inputs[0] if value.node and is_cast else value
+def _uncast(plan: Plan, value: Value) -> Value:
+    """Undoes a cast that the precision pass added. One that the user wrote stays."""
+    node = value.node
+    is_ours = node and node.name == "convert_element_type" and node not in plan.program.origin
+    return node.inputs[0] if node and is_ours and node.inputs[0].dtype == F32 else value
 
 
 def _change(dot: Node, **fields: Any) -> None:
