@@ -46,6 +46,8 @@ MOVES = names(
     copy stop_gradient name sharding_constraint reshard"""
 )
 
+REDUCTIONS = names("reduce_sum reduce_max reduce_min")
+
 SUMS = names(
     """reduce_sum reduce_prod reduce_window_sum cumsum cumprod cumlogsumexp
     scatter-add scatter-sub scatter-mul psum psum_invariant reduce_scatter"""

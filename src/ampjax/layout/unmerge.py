@@ -13,12 +13,11 @@ from collections.abc import Callable, Iterable
 from jax import lax
 
 from ampjax.core.graph import Graph, Node, Value
-from ampjax.core.primitives import ELEMENTWISE
+from ampjax.core.primitives import ELEMENTWISE, REDUCTIONS
 from ampjax.layout.orders import is_sharded, reshape_aval
 from ampjax.layout.rules import labels_of
 
-_REDUCTIONS = frozenset({"reduce_sum", "reduce_max", "reduce_min"})
-_INSIDE = ELEMENTWISE | _REDUCTIONS | {"broadcast_in_dim"}
+_INSIDE = ELEMENTWISE | REDUCTIONS | {"broadcast_in_dim"}
 
 
 def unmerge(graph: Graph, acts_on: Callable[[Node], bool]) -> None:
@@ -28,7 +27,7 @@ def unmerge(graph: Graph, acts_on: Callable[[Node], bool]) -> None:
         if node.primitive is lax.reshape_p and node.output not in seen and (sizes := _merged(node)):
             axes, nodes, closed = _region(node.output, users, edges)
             seen.update(axes)
-            if closed and any(n.name in _REDUCTIONS for n in nodes) and all(map(acts_on, nodes)):
+            if closed and any(n.name in REDUCTIONS for n in nodes) and all(map(acts_on, nodes)):
                 _split(axes, nodes, sizes)
 
 
@@ -71,7 +70,7 @@ def _region(
     for node in nodes:
         if node.name == "broadcast_in_dim" and node.inputs[0] in axes:
             closed &= node.params["broadcast_dimensions"][axes[node.inputs[0]]] == axes.get(node.output)
-        elif node.name in _REDUCTIONS and node.output in axes:
+        elif node.name in REDUCTIONS and node.output in axes:
             closed &= axes.get(node.inputs[0]) not in node.params["axes"]
     return axes, nodes, closed and all(v.shape[a] in (1, start.shape[-1]) for v, a in axes.items())
 
@@ -86,7 +85,7 @@ def _split(axes: dict[Value, int], nodes: set[Node], sizes: list[int]) -> None:
         value.aval = reshape_aval(value.aval, (*value.shape[:axis], *pieces, *value.shape[axis + 1 :]))
     for node in nodes:
         params = node.params
-        if node.name in _REDUCTIONS:
+        if node.name in REDUCTIONS:
             params["axes"] = renumbered(params["axes"], axes[node.inputs[0]])
         elif node.name == "broadcast_in_dim":
             dimensions = renumbered(params["broadcast_dimensions"], axes[node.output])

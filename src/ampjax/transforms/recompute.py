@@ -14,15 +14,14 @@ import jax
 
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.origin import Origin
-from ampjax.core.primitives import ATTRIBUTED_OP, ELEMENTWISE, MOVES, TRANSCENDENTALS, names
+from ampjax.core.primitives import ATTRIBUTED_OP, ELEMENTWISE, MOVES, REDUCTIONS, TRANSCENDENTALS, names
 from ampjax.core.walker import evaluate
 from ampjax.policy import Level, Policy
 from ampjax.transforms.precision.program import LARGE, is_inexact
 
-_REDUCTIONS = names("reduce_sum reduce_max reduce_min")
 _COPIES = names("convert_element_type broadcast_in_dim broadcast_and_cast")
 # A named value is for the user's own remat policy to find.
-_CHEAP = (ELEMENTWISE | MOVES | _REDUCTIONS | _COPIES | {"add_bias"}) - {"name"}
+_CHEAP = (ELEMENTWISE | MOVES | REDUCTIONS | _COPIES | {"add_bias"}) - {"name"}
 _COSTLY = (TRANSCENDENTALS | names("tanh logistic")) - names("integer_pow square sqrt rsqrt")
 _LEAVES_RESIDUALS = TRANSCENDENTALS | names("mul div tanh logistic max min abs")
 
@@ -149,4 +148,4 @@ def _expands(node: Node) -> bool:
 
 def _is_saved(primitive: Any, *avals: Any, **params: Any) -> bool:
     """Statistics are small, and cost a pass over memory to find again."""
-    return primitive.name in _REDUCTIONS
+    return primitive.name in REDUCTIONS

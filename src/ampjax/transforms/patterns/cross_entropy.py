@@ -263,6 +263,11 @@ def _is_proved(program: Program, match: Match) -> bool:
     return False
 
 
+def _first_proved(program: Program, search: _Search, losses: list[Value], policy: Policy) -> Match | None:
+    matches = (search.match(loss, policy) for loss in losses)
+    return next((match for match in matches if _is_proved(program, match)), None)
+
+
 def _losses(search: _Search) -> list[Value]:
     return list(dict.fromkeys(search.losses()))[:_MOST_LOSSES]
 
@@ -279,9 +284,10 @@ def _match(program: Program, dot: Node, policy: Policy) -> Match | None:
             if not (losses := _losses(search)):
                 continue
             if dot.origin.differentiated and len(losses) > 1:  # Only the backward pass can tell.
+                if proved := _first_proved(program, search, losses, policy):
+                    return proved
                 joined = _Search(program, dot, side, joins=True)
-                matches = (each.match(loss, policy) for each in (search, joined) for loss in _losses(each))
-                if proved := next((match for match in matches if _is_proved(program, match)), None):
+                if proved := _first_proved(program, joined, _losses(joined), policy):
                     return proved
             live = [loss for loss in losses if program.users(loss)]
             return search.match((losses if dot.origin.differentiated else live or losses)[0], policy)

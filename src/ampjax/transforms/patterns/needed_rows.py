@@ -17,7 +17,7 @@ from jax import lax
 
 from ampjax.core import walker
 from ampjax.core.graph import Graph, Node, Value
-from ampjax.core.primitives import ELEMENTWISE, PRODUCTS, contraction, names
+from ampjax.core.primitives import ELEMENTWISE, PRODUCTS, REDUCTIONS, contraction, names
 from ampjax.policy import Policy
 from ampjax.transforms.patterns.match import Match, Pattern
 from ampjax.transforms.patterns.program import RESULT, Program
@@ -25,7 +25,6 @@ from ampjax.transforms.patterns.rectifiers import is_relu
 from ampjax.transforms.patterns.terms import dot_labels, source_axes
 
 _SLICES = names("slice dynamic_slice")
-_REDUCTIONS = names("reduce_sum reduce_max reduce_min")
 _SHAPES = "shape", "new_sizes", "limit_indices"  # Parameters with an entry for each axis of the result.
 _SMALLEST_SAVING = 2**24
 _LARGEST_SHARE = 1 / 4
@@ -122,7 +121,7 @@ def _operand_axes(node: Node, axis: int) -> Axes | None:
         lhs, rhs, kept = dot_labels(node)
         return [labels.index(kept[axis]) if kept[axis] in labels else None for labels in (lhs, rhs)]
     shape = node.inputs[0].shape if node.inputs else ()
-    if node.name in _REDUCTIONS:
+    if node.name in REDUCTIONS:
         return [[i for i in range(len(shape)) if i not in params["axes"]][axis]]
     if node.name == "reshape" and params["dimensions"] is None:
         before = math.prod(node.output.shape[:axis])

@@ -86,9 +86,8 @@ class Swap:
                 named = self._by_scope(program.definitions(program.views[match.written_at].term))
                 place = place._replace(origin=self._place(named[place.scope]).origin)
             self._replace(nodes, self._forward(place), view, place)
-        if (
-            proved and match.op and not self._forwards
-        ):  # The gradient needs the intermediates, but not the output.
+        if proved and match.op and not self._forwards:
+            # The gradient needs the intermediates, but not the output.
             assert match.output.node
             self._forward(self._place([match.output.node]))
         for backward in proved:
@@ -167,15 +166,18 @@ class Swap:
         cotangent = self._fetch(backward.seed, place, backward.cotangent, self._match.output)
         return [*(self._fetch(x, place) for x in self._match.inputs), cotangent]
 
+    def _slots(self, targets: list[Value]) -> tuple[int | None, ...]:
+        """For each input, the result of the pullback that is its cotangent."""
+        return tuple(targets.index(x) if x in targets else None for x in self._match.inputs)
+
     def _pull_by_rewrite(self, backward: Backward, targets: list[Value], place: Place) -> list[Value]:
         """What the VJP needs of the forward pass is computed again, as by remat. XLA merges the two."""
         match = self._match
         written = match.written_at and match.written_at.node and self._program.real[match.written_at.node]
         origin = written.origin if written else None
         operands = self._operands(backward, place)
-        slots = [targets.index(x) if x in targets else None for x in match.inputs]
         first = len(self.edits.nodes)
-        run = functools.partial(_run_vjp, match.rewrite, origin, slots)
+        run = functools.partial(_run_vjp, match.rewrite, origin, self._slots(targets))
         results = self._splice_all(run, operands, place, as_traced=True)
         for _, node in self.edits.nodes[first:]:
             if node.origin.transforms[:1] != ("transpose",):
@@ -186,12 +188,11 @@ class Swap:
         match = self._match
         forward, saved = self._residuals(place)
         inputs = [*self._operands(backward, place), *saved]
-        slots = tuple(targets.index(x) if x in targets else None for x in match.inputs)
         count = len(match.inputs)
         operands = match.operands + (count, count + 1) * match.half_output
         narrow = set(match.operands) - set(match.weights)
         results = tuple(i for i, x in enumerate(targets) if match.inputs.index(x) in narrow)
-        run = self._runner(_run_pullback, slots)
+        run = self._runner(_run_pullback, self._slots(targets))
         macro = self._macro(
             f"{self._name}_pullback", run, operands, results, 2 * match.multiply_adds, forward
         )
@@ -329,9 +330,8 @@ def _run_forward(op: FusedOp, *inputs: jax.Array) -> list[jax.Array]:
 
 
 def _run_vjp(
-    rewrite: Any, origin: Origin | None, slots: list[int | None], *args: jax.Array
+    rewrite: Any, origin: Origin | None, slots: Sequence[int | None], *args: jax.Array
 ) -> list[jax.Array]:
-    """`slots` gives, for each input, the result that is its cotangent."""
     *inputs, cotangent = args
 
     def run(moving: dict[int, jax.Array]) -> jax.Array:

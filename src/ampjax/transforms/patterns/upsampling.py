@@ -29,9 +29,7 @@ _MOST_MOVES = 12
 _LARGEST_SHARE = 0.8  # Of the multiplications as written.
 _SMALLEST = 2**24
 _LARGEST_FACTOR = 4  # The filter grows with it.
-_FEWEST_PIXELS = (
-    1024  # In the batch of small images. With fewer, making that filter costs more than is saved.
-)
+_FEWEST_PIXELS = 1024  # In the batch of small images. Fewer do not repay making that filter.
 
 
 def match(program: Program, conv: Node, policy: Policy) -> Match | None:
