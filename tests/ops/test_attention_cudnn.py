@@ -76,9 +76,14 @@ def test_what_cudnn_cannot_take_runs_in_blocks(with_cudnn):
     assert rel_error(quickly(attention)(q, k, v), quickly(by_jax)(q, k, v)) < 2e-2
     assert "cudnn$" not in lowered_for_cuda(attention, Q, K, V)
     assert "cudnn$" not in lowered_for_cuda(attention, q[..., :12], k[..., :12], v[..., :12])
-    assert "cudnn$" not in lowered_for_cuda(
-        lambda *args: attention(*args, bias=BIAS, mask=LEFT_PADDED), q, k, v
-    )
+
+
+@pytest.mark.parametrize(("batch", "runs"), [(32, True), (1024, False)])
+def test_a_bias_and_a_mask_are_joined_for_cudnn_up_to_a_size(with_cudnn, batch, runs):
+    q = jax.ShapeDtypeStruct((batch, 512, 12, 64), "bfloat16")
+    bias, mask = jax.ShapeDtypeStruct((12, 512, 512), "float32"), np.ones((batch, 1, 1, 512), bool)
+    text = lowered_for_cuda(lambda q, bias, mask: attention(q, q, q, bias=bias, mask=mask), q, bias, mask)
+    assert ("cudnn$" in text) == runs
 
 
 @pytest.fixture
@@ -143,6 +148,18 @@ def test_the_cudnn_path_agrees_with_jax(simulated_cudnn, case):
     assert error(case, jnp.bfloat16) < (6e-2 if case == "learned scale" else 2e-2)
     assert simulated_cudnn["backward"] == CASES[case][1]
     assert simulated_cudnn["forward"] == (case != "bias and empty rows")
+
+
+@pytest.mark.parametrize("version", [91002, 91800])
+def test_a_learned_bias_beside_padding(simulated_cudnn, monkeypatch, version):
+    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: version)
+
+    def fn(q, k, v, bias):
+        return model(lambda s, real: jnp.where(real, s + bias, -1e9))(RIGHT_PADDED, q, k, v, bias)
+
+    run, args = with_gradients(fn), (Q, K, V, BIAS)
+    assert_close(quickly(amp_jit(run, level="O2"))(*args), quickly(run)(*args), 2e-2)
+    assert (simulated_cudnn["forward"], simulated_cudnn["backward"]) == (1, version == 91800)
 
 
 def test_the_cudnn_path_scales_float16_cotangents(simulated_cudnn):

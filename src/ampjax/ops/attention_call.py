@@ -16,6 +16,8 @@ from ampjax.ops.attention_spec import MASKED, Axes, Band, Spec, Step
 
 # A branch makes the host wait for the GPU. With fewer queries, as in decoding, that costs too much.
 _FEWEST_TO_BRANCH = 17
+# A bias for each head and a mask for each example are joined in half, up to the memory that blocks take.
+_LARGEST_NEW_BIAS = 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +45,9 @@ class Call:
         if in_q != {*spec.batch} or in_k != in_v:
             return "cuDNN cannot broadcast its operands in that way"
         size = math.prod(spec.shape(self.bias_axes))
-        if all(self.bias_axes[:2]) and all(math.prod(spec.shape(x)) < size for x in spec.inputs[3:]):
-            return "cuDNN would need a mask for every head of every example"
+        largest = max([_LARGEST_NEW_BIAS, *(math.prod(spec.shape(x)) for x in spec.inputs[3:])])
+        if all(self.bias_axes[:2]) and size > largest:
+            return "cuDNN would need too large a mask, for every head of every example"
         if self.offsets and not self.plain_masks and spec.lengths[0] < _FEWEST_TO_BRANCH:
             return "it has too few queries to be worth checking its bias for cuDNN"
         return None
