@@ -51,6 +51,11 @@ def test_a_float32_weight_is_read_as_it_lies(spelling, platform):
         assert [rhs.endswith(dtype) for _, rhs in dots(fn, *data(rows), platform=platform)] == [True]
 
 
+def test_a_computed_operand_is_written_in_half():
+    fn = amp_jit(lambda w, x: x @ (w * w[0]), level="O2")
+    assert [rhs for _, rhs in dots(fn, *data(4), platform="cuda")] == ["512x512xbf16"]
+
+
 def test_rows_that_vmap_adds_are_counted():
     w, x = data(64)
     assert dots(jax.jit(jax.vmap(amp(lambda w, x: x @ w), (None, 0))), w, x)[0][1] == "512x512xbf16"

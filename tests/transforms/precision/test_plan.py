@@ -66,6 +66,28 @@ def test_width_counts_and_rows_do_not(fn, form):
     assert first_form(fn, X, W) == form
 
 
+@pytest.mark.parametrize(
+    "fn, narrow",
+    [
+        (lambda x, w, a, b: x @ w + 2 * (x @ a @ b), BF16),
+        (lambda x, w, a, b: (x @ w + w[0]) + (jnp.where(x > 0, x, 0) @ a / 8) @ b, BF16),
+        (lambda x, w, a, b: jax.vmap(lambda row: w @ row + b.T @ (a.T @ row))(x), BF16),
+        (lambda x, w, a, b: x @ w + x[:, :3] @ a[:3] @ b, F32),
+        (lambda x, w, a, b: x @ w + jnp.tanh(x @ a) @ b, F32),
+        (lambda x, w, a, b: x @ (w + a @ b), F32),
+        (lambda x, w, a, b: jnp.tanh(x @ w) + x @ a @ b, F32),
+    ],
+)
+def test_a_low_rank_adapter_is_part_of_its_matmul(fn, narrow):
+    def loss(*args):
+        return jnp.tanh(fn(*args) @ W).sum()
+
+    args = X, W, D.weight(64, 4), D.weight(4, 64)
+    for step in o2(jax.grad(loss, (2, 3))), jax.grad(o2(loss), (2, 3)):
+        assert set(operand_dtypes(step, *args)) == {BF16, narrow}
+        assert rel_error(jax.jit(step)(*args), jax.grad(loss, (2, 3))(*args)) < 3e-2
+
+
 class Residual(nn.Module):
     @nn.compact
     def __call__(self, x):

@@ -15,6 +15,7 @@ from ampjax.core.graph import Node, Value, nominal
 from ampjax.core.primitives import contraction, dot_dimensions
 from ampjax.ops.scaling import lacks_range
 from ampjax.policy import Level
+from ampjax.transforms.precision.adapters import adapters
 from ampjax.transforms.precision.overrides import UserChoices
 from ampjax.transforms.precision.program import F32, Program, operands
 from ampjax.transforms.precision.roles import Roles
@@ -45,6 +46,7 @@ class Forms(dict[Node, Choice]):
         read_by_products = [v for node in originals for v in node.inputs]
         self._feeds_a_product = program.upstream(read_by_products, roles.in_forward_pass)
         self._by_sizes: dict[tuple[object, ...], list[Node]] = defaultdict(list)
+        self._adapters = set(adapters(program, {n for n in originals if self._width(n) < _NARROWEST}))
         for node in originals:
             self._add(node, self._settled(node) or self._judged(node))
         for node in sorted(program.products, key=program.backward.__contains__):
@@ -90,7 +92,7 @@ class Forms(dict[Node, Choice]):
         sensitivity = self._sensitivity
         allowed = node in self._user.half
         if not allowed:
-            if self._width(node) < _NARROWEST:
+            if self._width(node) < _NARROWEST and node not in self._adapters:
                 return Choice(Form.FLOAT32, f"it is under {_NARROWEST} wide, so bound by memory", True)
             if reason := _reason(sensitivity.exact, node.outputs):
                 return Choice(Form.FLOAT32, reason)
@@ -103,7 +105,10 @@ class Forms(dict[Node, Choice]):
         of_activations = node.name == "dot_general" and self._roles.activations.issuperset(node.inputs)
         if of_activations and lacks_range(self._program.policy[node].dtype):
             return Choice(Form.WIDE_RESULT, "a product of two activations can overflow float16")
-        return Choice(Form.HALF, "it is in the allow list" if allowed else "it is large and safe")
+        reason = (
+            "it is a low-rank adapter of a large matmul" if node in self._adapters else "it is large and safe"
+        )
+        return Choice(Form.HALF, "it is in the allow list" if allowed else reason)
 
     def _inherited(self, node: Node) -> Choice:
         """A gradient, or a recomputation, follows its forward op."""

@@ -9,6 +9,7 @@ from typing import Any
 from ampjax.core import calls, devices
 from ampjax.core.fused import HalfProduct
 from ampjax.core.graph import Node, Value
+from ampjax.core.primitives import ELEMENTWISE
 from ampjax.ops import thin_dot
 from ampjax.ops.product import Product
 from ampjax.transforms.precision.early_casts import STAND_IN
@@ -62,11 +63,11 @@ def _fold_transpose(plan: Plan, dot: Node) -> None:
 def _skip_cast(plan: Plan, dot: Node, half_in_memory: set[Value]) -> None:
     product = dot.primitive.product
     side = thin_dot.dominant_operand(dot.inputs[0], dot.inputs[1], dict(product.params))
-    if (
-        side is not None
-        and (wide := _uncast(plan, dot.inputs[side])).dtype == F32
-        and wide not in half_in_memory
-    ):
+    if side is None:
+        return
+    wide = _uncast(plan, dot.inputs[side])
+    computed = plan.program.root(wide).op in ELEMENTWISE  # The kernel that makes it casts it for nothing.
+    if wide.dtype == F32 and wide not in half_in_memory and not computed:
         dot.inputs[side] = wide
         roles = (role._replace(may_stay_wide=i == side) for i, role in enumerate(product.operands))
         _change(dot, operands=tuple(roles))
