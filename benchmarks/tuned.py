@@ -14,6 +14,7 @@ from jax import Array
 from ampjax.core import devices
 from benchmarks.convnets import ConvNeXt, MobileNetV2, UNet
 from benchmarks.models import ConvNorm, ResNet
+from benchmarks.recurrent import Recurrent
 from benchmarks.transformers import Encoder
 from benchmarks.workloads import Batch, Serving, State, Workload
 
@@ -37,7 +38,7 @@ def flax_half(workload: Workload) -> Workload:
 
 def hand_tuned(workload: Workload) -> Workload:
     """Flax bf16 with flash attention, a padded vocabulary, no gather in the loss, and NHWC."""
-    if isinstance(workload.model, ConvNeXt | MobileNetV2 | UNet):
+    if isinstance(workload.model, ConvNeXt | MobileNetV2 | UNet | Recurrent):
         return flax_half(workload)
     model = workload.model.clone(dtype=HALF)
     if isinstance(model, ResNet):

@@ -12,6 +12,7 @@ from jax import Array
 
 from benchmarks.convnets import ConvNeXt, MobileNetV2, UNet
 from benchmarks.models import Decoder, ResNet, ViT
+from benchmarks.recurrent import Recurrent
 from benchmarks.transformers import PADDING, Encoder, GroupedDecoder, grouped_attention
 
 Tree = Any
@@ -260,6 +261,11 @@ WORKLOADS: dict[str, dict[str, Workload]] = {
     },
     "prefill": _serving(full=(4, 4096, 4096), cpu=(1, 2048, 2048), tiny=(2, 32, 64)),
     "decode": _serving(full=(8, 1, 2048), cpu=(4, 1, 1024), tiny=(2, 1, 64)),
+    "lstm": {
+        "full": Workload(Recurrent(10240, 1024, 2), (128, 128)),
+        "cpu": Workload(Recurrent(256, 512, 2), (16, 64)),
+        "tiny": Workload(Recurrent(100, 64, 1), (2, 8)),
+    },
     "mobilenet": {
         "full": Workload(MobileNetV2(), (128, 224, 224, 3)),
         "cpu": Workload(MobileNetV2(), (4, 128, 128, 3)),

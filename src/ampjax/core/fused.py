@@ -31,3 +31,7 @@ class HalfProduct(Macro):
     """A matmul or convolution that the precision pass has narrowed. Later passes can still tell which."""
 
     product: Any  # An `ops.product.Product`.
+
+    @classmethod
+    def of(cls, product: Any, dtype: Any) -> HalfProduct:
+        return cls("half_product", lambda *args: [product(*args).astype(dtype)], product)

@@ -153,6 +153,16 @@ class Graph:
                 live.update(node.inputs)
         self.nodes = kept[::-1]
 
+    def between(self, inputs: list[Value], outputs: list[Value]) -> Graph:
+        """The part that computes some values from some others. It shares this graph's nodes."""
+        given, kept = set(inputs), []
+        live = set(outputs) - given
+        for node in reversed(self.nodes):
+            if not live.isdisjoint(node.outputs):
+                kept.append(node)
+                live.update(v for v in node.inputs if v not in given)
+        return Graph(inputs, kept[::-1], outputs)
+
     def dependencies(self) -> tuple[list[int], defaultdict[int, list[int]]]:
         """By position: how many nodes each must wait for, and which nodes wait for it."""
         position = {node: i for i, node in enumerate(self.nodes)}

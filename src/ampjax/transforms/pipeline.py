@@ -12,7 +12,7 @@ from ampjax.core.tracing import standard_promotion
 from ampjax.core.walker import evaluate
 from ampjax.layout import choice as layout
 from ampjax.policy import DECIDED
-from ampjax.transforms import convnets, groups, late_residuals, patterns, precision, recompute
+from ampjax.transforms import convnets, groups, late_residuals, loops, patterns, precision, recompute
 from ampjax.transforms.context import Context
 from ampjax.transforms.patterns import rectifiers
 
@@ -71,3 +71,4 @@ def _finish(plan: precision.Plan, context: Context) -> None:
     precision.read_in_place(plan, context.may_skip_roundings)
     late_residuals.apply(plan.program.graph, context.policy)
     recompute.apply(plan.program.graph, context.policy)
+    loops.apply(plan.program.graph, context)

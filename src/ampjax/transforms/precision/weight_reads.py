@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any
 
 from ampjax.core import calls, devices
@@ -11,7 +10,6 @@ from ampjax.core.fused import HalfProduct
 from ampjax.core.graph import Node, Value
 from ampjax.core.primitives import ELEMENTWISE
 from ampjax.ops import thin_dot
-from ampjax.ops.product import Product
 from ampjax.transforms.precision.early_casts import STAND_IN
 from ampjax.transforms.precision.plan import Plan
 from ampjax.transforms.precision.program import COPIES, F32
@@ -82,8 +80,4 @@ def _uncast(plan: Plan, value: Value) -> Value:
 
 def _change(dot: Node, **fields: Any) -> None:
     product = dataclasses.replace(dot.primitive.product, **fields)
-    dot.primitive = HalfProduct(dot.name, functools.partial(_run, product, dot.output.dtype), product)
-
-
-def _run(product: Product, dtype: Any, *args: Any) -> list[Any]:
-    return [product(*args).astype(dtype)]
+    dot.primitive = HalfProduct.of(product, dot.output.dtype)
