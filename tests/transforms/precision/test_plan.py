@@ -46,6 +46,14 @@ def test_a_product_is_judged_by_its_consumer(consumer, form):
     assert first_form(lambda x, w: consumer(x @ w) @ w, X, W) == form
 
 
+def test_a_beam_search_does_not_make_the_head_float32():
+    def reorder(x, w):
+        scores, words = lax.top_k(jax.nn.log_softmax(x @ w).reshape(32, -1), 8)
+        return x[jnp.take_along_axis(words, lax.top_k(scores, 4)[1], 1) // 2000]
+
+    assert first_form(reorder, X, D.weight(64, 2000)) == WIDE
+
+
 def test_an_accuracy_metric_does_not_make_the_head_float32():
     assert first_form(lambda x, w: ((x @ w).argmax(-1) == 3).mean(), X, W) == WIDE
 

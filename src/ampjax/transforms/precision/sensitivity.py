@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -23,10 +24,12 @@ _SOLVERS = names(
     tridiagonal tridiagonal_solve custom_linear_solve"""
 )
 _EXPONENTIALS = names("exp exp2 cumlogsumexp sinh cosh")
-_SELECTIONS = names("argmax argmin top_k approx_top_k sort")
+_TOP_K = names("top_k approx_top_k")
+_SELECTIONS = _TOP_K | names("argmax argmin sort")
 
 # A selection among more than this is over a vocabulary, where float32 would cost too much.
 _WIDEST_ROUTER = 1024
+_ROUTES = "it routes data"
 
 
 class Sensitivity:
@@ -73,7 +76,7 @@ class Sensitivity:
         if node.name in _SOLVERS:
             return f"it goes into a solver ({node.name})"
         if node.name in _SELECTIONS and self._routes(node):
-            return f"it routes data, through {node.name}"
+            return f"{_ROUTES}, through {node.name}"
         return None
 
     def _needs_wide_operand(self, node: Node) -> str | None:
@@ -107,25 +110,23 @@ class Sensitivity:
     def _routes(self, selection: Node) -> bool:
         """Whether its indices pick further data, as against being returned or counted."""
         indices = [v for v in selection.outputs if not is_inexact(v)]
-        if not indices:
-            return False
-        params, scores = selection.params, selection.inputs[0]
-        axis = params["axes"][0] if "axes" in params else params.get("dimension", -1)
-        if nominal(scores.shape[axis]) > _WIDEST_ROUTER:
+        if not indices or _is_over_a_vocabulary(selection):
             return False
         reached = self._program.downstream(indices, self._roles.in_forward_pass)
         return any(is_inexact(v) and v.size > indices[0].size for v in reached)
 
     def _to_nearest_products(self, seeds: dict[str, list[Value]]) -> dict[Value, str]:
-        def passes(node: Node) -> bool:
-            return not is_product(node) and node not in self._roles.optimizer
+        def passes(reason: str, node: Node) -> bool:
+            # A beam search routes among a shortlist of the vocabulary.
+            shortlists = node.name in _TOP_K and reason.startswith(_ROUTES) and _is_over_a_vocabulary(node)
+            return not (is_product(node) or shortlists) and node not in self._roles.optimizer
 
         def is_new(value: Value) -> bool:
             return is_inexact(value) and value not in found
 
         found: dict[Value, str] = {}
         for reason, values in seeds.items():
-            reached = self._program.upstream(values, passes, is_new)
+            reached = self._program.upstream(values, functools.partial(passes, reason), is_new)
             found |= dict.fromkeys(reached, reason)
         return found
 
@@ -142,3 +143,9 @@ class Sensitivity:
                 for node, _ in (pair for body in loop.bodies for pair in body.walk()):
                     inside.update(node.outputs, *(body.inputs for body in node.bodies))
                 yield from self._program.upstream(loop.bodies[0].outputs, passes, inside.__contains__)
+
+
+def _is_over_a_vocabulary(selection: Node) -> bool:
+    params = selection.params
+    axis = params["axes"][0] if "axes" in params else params.get("dimension", -1)
+    return nominal(selection.inputs[0].shape[axis]) > _WIDEST_ROUTER
