@@ -2,7 +2,7 @@
 
 from ampjax.core.graph import Graph
 from ampjax.transforms.context import Context
-from ampjax.transforms.patterns import engine, rectifiers
+from ampjax.transforms.patterns import engine, rectifiers, respelling
 from ampjax.transforms.patterns.attention import ATTENTION
 from ampjax.transforms.patterns.cross_entropy import CROSS_ENTROPY
 from ampjax.transforms.patterns.folding import FOLDING
@@ -14,5 +14,6 @@ PATTERNS = (ATTENTION, CROSS_ENTROPY, UPSAMPLING, FOLDING, NEEDED_ROWS)
 
 def apply(graph: Graph, context: Context) -> None:
     """Swaps the regions of a float32 graph that a pattern proves for fused ops."""
+    respelling.apply(graph, context.policy)
     engine.run(PATTERNS, graph, context)
     rectifiers.apply(graph, context.policy)

@@ -112,6 +112,8 @@ class Terms:
             if jnp.issubdtype(node.output.dtype, jnp.floating) and not np.iscomplexobj(number):
                 with np.errstate(all="ignore"):
                     return [self._scalar(number.astype(node.output.dtype), node.output.shape)]
+        if name == "slice" and all(axis is None for axis in views[0].axes):  # Of an array of one number.
+            return [views[0]]
         if name == "add_any":
             return [self._sum(node, views)]
         if name in ELEMENTWISE or name == "pvary":
