@@ -78,3 +78,8 @@ def test_a_scope_stays_text():
 def test_it_needs_the_decorator_outermost(wrap):
     with pytest.raises(TypeError, match="outermost decorator is amp_jit or amp"):
         explain(wrap(lambda x: x), X)
+
+
+def test_a_result_may_be_a_python_number():
+    fn = amp_jit(lambda x: (x @ x, 0.0))
+    assert "bfloat16" in str(explain(fn, jnp.ones((64, 64))))

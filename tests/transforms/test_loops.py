@@ -170,6 +170,34 @@ def test_a_total_that_is_read_on_the_way_stays_in_the_loop():
     assert rel_error(jax.jit(fn)(PARAMS, XS), fast_weights(PARAMS, XS)) < 1e-5
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float8_e4m3fn"])
+def test_a_term_is_rounded_before_it_is_summed(dtype):
+    def total(xs):
+        def step(total, x):
+            return total + (x.T @ x).astype(dtype).astype(total.dtype), None
+
+        return lax.scan(step, jnp.zeros((N, N)), xs)[0]
+
+    xs = 4 * jnp.abs(D.normal(1000, 1, N))
+    assert rel_error(amp_jit(total, level="O0", fuse=True)(xs), jax.jit(total)(xs)) < 1e-5
+
+
+def test_a_backward_rule_on_a_weight_sees_each_step():
+    clipped = jax.custom_vjp(lambda w: w)
+    clipped.defvjp(lambda w: (w, None), lambda _, g: (jnp.clip(g, -0.1, 0.1),))
+    loss = loss_of(scanned(lambda p, h, x: rnn(jax.tree.map(clipped, p), h, x)))
+    got = jax.jit(jax.grad(amp(loss, level="O0", fuse=True)))(PARAMS, XS)
+    assert rel_error(got, jax.grad(loss)(PARAMS, XS)) < 1e-5
+
+
+def test_forward_mode_keeps_no_step_of_a_loop_that_keeps_none():
+    def iterate(w):
+        return lax.fori_loop(0, 1000, lambda i, h: jnp.tanh(h @ w), XS[0])
+
+    tangent = jax.jit(lambda w: jax.jvp(amp(iterate), [w], [w]))
+    assert tangent.lower(PARAMS["state"]).compile().memory_analysis().temp_size_in_bytes < 100 * XS[0].nbytes
+
+
 def test_a_loop_that_is_there_to_save_memory_stays():
     def chunks(w, xs):
         return lax.map(lambda x: jnp.tanh(x @ w).sum(), xs)

@@ -25,7 +25,9 @@ def with_backward_pass(graph: Graph) -> Graph | None:
         def forward(*floats: Any) -> tuple[list[Any], list[Any]]:
             given = dict(zip(differentiable, floats, strict=True))
             results = evaluate(graph, [given.get(i, x) for i, x in enumerate(args)])
-            return [x for x, v in zip(results, graph.outputs, strict=True) if is_inexact(v)], results
+            return [
+                jnp.asarray(x) for x, v in zip(results, graph.outputs, strict=True) if is_inexact(v)
+            ], results
 
         floats, pullback, results = jax.vjp(forward, *(args[i] for i in differentiable), has_aux=True)
         return [*results, *pullback([_cotangent(x) for x in floats])]

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+import jax.numpy as jnp
+
 from ampjax.core import calls, devices
 from ampjax.core.fused import HalfProduct
 from ampjax.core.graph import Node, Value
 from ampjax.core.primitives import MOVES, PRODUCTS, names
-from ampjax.transforms.precision.program import is_inexact
+from ampjax.ops.scaling import lacks_range
 from ampjax.transforms.recompute import is_cheap
 
 _SMALLEST_WEIGHT = 1024
@@ -20,6 +22,8 @@ _SMALLEST_WEIGHT = 1024
 _MOST_ACTIVATIONS, _MOST_ON_A_CPU = 2, 0.5
 _MOST_GROWTH = 2  # What is kept for all steps, for each byte that the scan already reads or writes so.
 
+_PRODUCTS = PRODUCTS | {"half_product"}
+_PLAIN = _PRODUCTS | names("gather iota pvary recomputed cast_earlier")
 _ADDITIONS = names("add add_any")
 _CASTS = names("convert_element_type reduce_precision")
 _LINEAR = _ADDITIONS | (MOVES - names("pad dynamic_slice stop_gradient")) | names("convert_element_type neg")
@@ -39,18 +43,20 @@ class Schedule:
         self.xs = self.body.inputs[len(self.constants) + len(self.state) :]
         self.ys = self.body.outputs[len(self.state) :]
         self._may_move, self._users = may_move, self.body.users()
-        self._allowance = _MOST_GROWTH * _bytes({*self.xs, *self.ys})
-        self.invariant = self._reach(self.constants, lambda node: True)
+        self.invariant = self._reach(self.constants, _is_plain)
 
         known = self._reach([*self.invariant, *self.xs], self._is_movable)
         self.early = [node for node in self.body.nodes if self._is_thin(node) and node.output in known]
-        if not self._fits(self._upstream((n.output for n in self.early), self.invariant), self.xs):
+        if not self._fits(
+            self._upstream((n.output for n in self.early), self.invariant), [*self.xs, *self.ys]
+        ):
             self.early, known = [], self._reach([*self.invariant, *self.xs], is_cheap)
         self._defer(known)
         self.carried = [v for v in self.state if v not in self.totals]
         self.series = [*self.xs, *(node.output for node in self.early)]
-        staying = (n for n in self.body.nodes if self._is_thin(n) and n not in (*self.early, *self.late))
-        self.recurrent = {} if differentiated else {node: self._operands(node) for node in staying}
+        staying = [n for n in self.body.nodes if self._is_thin(n) and n not in (*self.early, *self.late)]
+        worthwhile = not differentiated and self._fits(staying, [*self.series, *self.ys])
+        self.recurrent = {node: self._operands(node) for node in staying if worthwhile}
 
     def _operands(self, product: Node) -> tuple[Value, set[Value]]:
         """Its rows, and all that its weight is made from."""
@@ -95,10 +101,14 @@ class Schedule:
             return []
         terms = []
         for value in pending:
-            node = value.node
-            if node and (self._is_summable(node) or self._sums_an_operand(node)):
+            if not (node := value.node) or not _has_room_for_a_sum(value):
+                return []
+            rounds = (
+                node.name == "convert_element_type" and value.dtype.itemsize < node.inputs[0].dtype.itemsize
+            )
+            if self._is_summable(node) or self._sums_an_operand(node):
                 terms.append(node)
-            elif node and node.name in _LINEAR and all(map(is_inexact, (value, *node.inputs))):
+            elif node.name in _LINEAR and not rounds:
                 pending += (v for v in dict.fromkeys(node.inputs) if v not in pending)
             else:
                 return []
@@ -120,7 +130,7 @@ class Schedule:
 
     def _is_thin(self, node: Node) -> bool:
         """Whether a node multiplies a few rows by a weight."""
-        if node.name not in PRODUCTS and node.name != "half_product":
+        if node.name not in _PRODUCTS:
             return False
         rows, weights = ([v for v in node.inputs if self._is_fixed(v) == fixed] for fixed in (False, True))
         return len(rows) == 1 and bool(weights) and self._pays(node, weights[0], [*rows, node.output])
@@ -134,15 +144,15 @@ class Schedule:
         return value in self.invariant or value.const is not None
 
     def _is_movable(self, node: Node) -> bool:
-        return is_cheap(node) or node.name in ("gather", "recomputed") or self._is_thin(node)
+        return self._is_thin(node) if node.name in _PRODUCTS else _is_plain(node)
 
     def _fits(self, nodes: list[Node], held: list[Value]) -> bool:
-        """Whether there is room to run nodes for all steps at once. XLA fuses those between products."""
+        """Whether there is room for all steps of some nodes, beside what is `held` for all steps anyway."""
         products = [n for n in nodes if self._is_thin(n) or self._is_summable(n)]
         stored = {v for n in products for v in (*n.inputs, *n.outputs * self._is_thin(n))}
         between = (_bytes(n.outputs) for n in nodes if n not in products)
         new = _bytes(v for v in stored.difference(held) if not self._is_fixed(v))
-        return max(new, *between, 0) <= self._allowance
+        return max(new, *between, 0) <= _MOST_GROWTH * _bytes(set(held))
 
     def _reach(self, given: Iterable[Value], through: Callable[[Node], bool]) -> set[Value]:
         """`given`, and what nodes that pass `through` compute from nothing else."""
@@ -154,6 +164,15 @@ class Schedule:
 
     def _upstream(self, values: Iterable[Value], given: set[Value]) -> list[Node]:
         return self.body.between(list(given), list(values)).nodes
+
+
+def _is_plain(node: Node) -> bool:
+    """Anything else may hide a custom backward rule, which must see each step's cotangent on its own."""
+    return is_cheap(node) or node.name in _PLAIN
+
+
+def _has_room_for_a_sum(value: Value) -> bool:
+    return jnp.issubdtype(value.dtype, jnp.floating) and not lacks_range(value.dtype)
 
 
 def _bytes(values: Iterable[Value]) -> int:
