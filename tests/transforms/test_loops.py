@@ -213,6 +213,32 @@ def test_a_loop_that_is_there_to_save_memory_stays():
     assert products_in_loops(amp(accumulated), w, XS) == [2]
 
 
+@pytest.mark.parametrize(("examples", "products"), [(2, 1), (100, 3)])
+def test_rows_that_a_vmap_adds_are_counted(examples, products):
+    def counted(p, xs):
+        def step(state, x):
+            h, y = rnn(p, state[0], x)
+            return (h, state[1] + 1), y
+
+        return lax.scan(step, (xs[0], 0), xs)
+
+    def mapped(fn):
+        return jax.vmap(fn, (None, 0), ((0, None), 0))
+
+    xs = D.normal(examples, T, N)
+    fn = mapped(amp_jit(counted, level="O0", fuse=True))
+    assert products_in_loops(mapped(amp_jit(counted)), PARAMS, xs) == [products]
+    assert rel_error(fn(PARAMS, xs), mapped(counted)(PARAMS, xs)) < 1e-5
+
+
+def test_a_linear_loop_can_be_transposed():
+    def smooth(xs):
+        return lax.scan(lambda h, x: (h / 2 + x @ PARAMS["in"],) * 2, 0 * XS[0], xs)[1]
+
+    got, want = (jax.linear_transpose(fn, XS)(XS) for fn in (amp_jit(smooth, level="O0", fuse=True), smooth))
+    assert rel_error(got, want) < 1e-5
+
+
 def test_what_is_left_as_written():
     def scoped(p, h, x):
         with amp_scope("O0"):

@@ -42,6 +42,13 @@ def manual_axes(axes: Any, check_vma: bool) -> Iterator[None]:
         yield
 
 
+def batch_jaxpr(jaxpr: Any, mapped: Any, axes: Any) -> tuple[Any, Any]:
+    """The jaxpr under `vmap`, and which of its results are mapped. JAX has no public way to tell."""
+    from jax._src.interpreters import batching
+
+    return batching.batch_jaxpr2(jaxpr, mapped, tuple(axes))
+
+
 def check_through(primitive: Any) -> None:
     """Lets `checkify` check the plain version that a primitive carries as `jaxpr`. It has no public way to.
 

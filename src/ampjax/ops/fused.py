@@ -15,9 +15,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
+from ampjax.core import inlining
 from ampjax.core.graph import CallPrimitive
 from ampjax.core.tracing import standard_promotion
 from ampjax.ops.lent_derivative import with_derivative_of
@@ -147,16 +147,6 @@ def linear(push: Callable[..., Any], pull: Callable[..., Any], known: Sequence, 
     return _tangent_p.bind(*known, *tangents, jaxpr=jaxpr, pull=pull, known=len(known))
 
 
-def _run(*args: Any, jaxpr: Any, **_: Any) -> list[Any]:
-    return jaxpr_as_fun(jaxpr)(*args)
-
-
-def _jvp(args: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
-    moving = tuple(type(t) is not ad.Zero for t in tangents)
-    run = _of_some(functools.partial(_run, **params), args, moving)
-    return jax.jvp(run, _chosen(args, moving), _chosen(tangents, moving))
-
-
 def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, pull: Any, known: int) -> list[Any]:
     if all(type(c) is ad.Zero for c in cotangents):
         return [None] * len(args)
@@ -173,15 +163,15 @@ def _batch(mapped: Any, args: Sequence[Any], axes: Sequence[Any], jaxpr: Any, pu
     # A shared tangent is broadcast out here, so that transposition sums its cotangents.
     tangents = [batching.bdim_at_front(x, a, size) for x, a in zip(args[known:], axes[known:], strict=True)]
     in_axes = (list(axes[:known]), 0)
-    push = jax.vmap(lambda known, tangents: _run(*known, *tangents, jaxpr=jaxpr), in_axes)
+    push = jax.vmap(lambda known, tangents: inlining.run(*known, *tangents, jaxpr=jaxpr), in_axes)
     pull_all = jax.vmap(pull, in_axes)
     out = linear(push, lambda known, cotangents: pull_all(list(known), cotangents), [*args[:known]], tangents)
     return out, [0] * len(out)
 
 
-_tangent_p.def_impl(_run)
+_tangent_p.def_impl(inlining.run)
 _tangent_p.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
-mlir.register_lowering(_tangent_p, mlir.lower_fun(_run, multiple_results=True))
-ad.primitive_jvps[_tangent_p] = _jvp
+mlir.register_lowering(_tangent_p, mlir.lower_fun(inlining.run, multiple_results=True))
+ad.primitive_jvps[_tangent_p] = inlining.jvp
 ad.primitive_transposes[_tangent_p] = _transpose
 batching.fancy_primitive_batchers[_tangent_p] = _batch

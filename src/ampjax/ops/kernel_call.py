@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from ampjax.core import compat, tracing, walker
+from ampjax.core import compat, inlining, tracing, walker
 from ampjax.core.graph import CallPrimitive, Graph, Node
 from ampjax.kernels import backward, launch
 from ampjax.kernels.tiling import Declined
@@ -45,14 +45,10 @@ def _pruned(jaxpr: Any, used_outputs: Sequence[bool]) -> tuple[Any, list[bool]]:
     return ClosedJaxpr(body, consts), used_inputs
 
 
-def _plain(*args: Any, jaxpr: Any, **_: Any) -> list[Any]:
-    return jaxpr_as_fun(jaxpr)(*args)
-
-
 def _with_kernels(*args: Any, jaxpr: Any, fuse: str | bool) -> list[Any]:
     with contextlib.suppress(Declined):
         return launch.run(tracing.from_jaxpr(jaxpr), args, fuse, _bind_alike)
-    return _plain(*args, jaxpr=jaxpr)
+    return inlining.run(*args, jaxpr=jaxpr)
 
 
 def _bind_alike(node: Node, args: list[Any]) -> Sequence[Any]:
@@ -67,7 +63,7 @@ def _lower_for_cuda(context: Any, *args: Any, **params: Any) -> Any:
         local = all(size == 1 or axis in placement.manual_axes for axis, size in placement.mesh.shape.items())
     else:
         local = placement.num_devices == 1
-    run = _with_kernels if local and params["fuse"] else _plain
+    run = _with_kernels if local and params["fuse"] else inlining.run
     return mlir.lower_fun(run, multiple_results=True)(context, *args, **params)
 
 
@@ -101,15 +97,6 @@ def _jvp(args: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[l
     return results, [found.get(i, ad.Zero(jax.typeof(x).to_tangent_aval())) for i, x in enumerate(results)]
 
 
-def _transpose(cotangents: Sequence[Any], *args: Any, jaxpr: Any, **_: Any) -> list[Any]:
-    def of_unknown(unknown: dict[int, Any]) -> list[Any]:
-        return _plain(*(unknown.get(i, arg) for i, arg in enumerate(args)), jaxpr=jaxpr)
-
-    types = {i: arg.aval for i, arg in enumerate(args) if ad.is_undefined_primal(arg)}
-    (pulled,) = jax.linear_transpose(of_unknown, types)(list(map(ad.instantiate_zeros, cotangents)))
-    return [pulled.get(i) for i in range(len(args))]
-
-
 def _batch(args: Sequence[Any], axes: Sequence[Any], *, jaxpr: Any, **params: Any) -> tuple[Any, Any]:
     args = [arg if axis is None else jnp.moveaxis(arg, axis, 0) for arg, axis in zip(args, axes, strict=True)]
     batched = jax.vmap(jaxpr_as_fun(jaxpr), [None if axis is None else 0 for axis in axes])
@@ -130,11 +117,11 @@ def _drop_unused(used_outputs: list[bool], *rest: Any) -> tuple[list[bool], Any]
     )
 
 
-kernel_p.def_impl(_plain)
+kernel_p.def_impl(inlining.run)
 kernel_p.def_abstract_eval(lambda *_, jaxpr, **__: jaxpr.out_avals)
-mlir.register_lowering(kernel_p, mlir.lower_fun(_plain, multiple_results=True))
+mlir.register_lowering(kernel_p, mlir.lower_fun(inlining.run, multiple_results=True))
 mlir.register_lowering(kernel_p, _lower_for_cuda, platform="cuda")
 ad.primitive_jvps[kernel_p] = _jvp
-ad.primitive_transposes[kernel_p] = _transpose
+ad.primitive_transposes[kernel_p] = inlining.transpose
 batching.primitive_batchers[kernel_p] = _batch
 pe.dce_rules[kernel_p] = _drop_unused

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 
+from ampjax.core import walker
 from ampjax.core.graph import Graph, Macro, Node
 from ampjax.core.origin import Decision, Origin
 from ampjax.ops.scaling import lacks_range
 from ampjax.transforms.context import Context
 from ampjax.transforms.loops import running
+from ampjax.transforms.loops.mapping import unless_mapped
 from ampjax.transforms.loops.schedule import Schedule
 
 _FEWEST_STEPS = 4
@@ -48,5 +51,10 @@ def _reschedule(scan: Node, origin: Origin, context: Context) -> None:
         origins = (node.origin.within(origin) for node in products)
         context.decisions += (Decision("pattern", "loop_matmul", "fused", reason, at) for at in origins)
     if any(moved.values()) or schedule.recurrent:
-        scan.primitive, scan.params = Macro("scheduled_scan", functools.partial(running.run, schedule)), {}
-        scan.bodies = []
+        run = functools.partial(running.run, schedule)
+        if not schedule.summed:  # Each example's own gradient gains the more, the more there are.
+            written = dataclasses.replace(scan, inputs=[], outputs=[])
+            run = functools.partial(
+                unless_mapped, run, lambda *args: walker.bind(written, args), schedule.room
+            )
+        scan.primitive, scan.params, scan.bodies = Macro("scheduled_scan", run), {}, []

@@ -58,6 +58,14 @@ class Schedule:
         worthwhile = not differentiated and self._fits(staying, [*self.series, *self.ys])
         self.recurrent = {node: self._operands(node) for node in staying if worthwhile}
 
+    @property
+    def room(self) -> float:
+        """How many examples a `vmap` may add."""
+        products = filter(self._is_thin, self.body.nodes)
+        return min(
+            _room(next(filter(self._is_fixed, n.inputs)), [self._operands(n)[0], n.output]) for n in products
+        )
+
     def _operands(self, product: Node) -> tuple[Value, set[Value]]:
         """Its rows, and all that its weight is made from."""
         (rows,) = (v for v in product.inputs if not self._is_fixed(v))
@@ -136,9 +144,7 @@ class Schedule:
         return len(rows) == 1 and bool(weights) and self._pays(node, weights[0], [*rows, node.output])
 
     def _pays(self, product: Node, weight: Value, activations: list[Value]) -> bool:
-        most = _MOST_ON_A_CPU if devices.on_cpu() else _MOST_ACTIVATIONS
-        few = sum(v.size for v in activations) <= most * weight.size
-        return few and weight.size >= _SMALLEST_WEIGHT and self._may_move(product)
+        return _room(weight, activations) >= 1 and weight.size >= _SMALLEST_WEIGHT and self._may_move(product)
 
     def _is_fixed(self, value: Value) -> bool:
         return value in self.invariant or value.const is not None
@@ -164,6 +170,12 @@ class Schedule:
 
     def _upstream(self, values: Iterable[Value], given: set[Value]) -> list[Node]:
         return self.body.between(list(given), list(values)).nodes
+
+
+def _room(weight: Value, activations: list[Value]) -> float:
+    """How many times as many rows would still be few."""
+    most = _MOST_ON_A_CPU if devices.on_cpu() else _MOST_ACTIVATIONS
+    return most * weight.size / max(sum(v.size for v in activations), 1)
 
 
 def _is_plain(node: Node) -> bool:
