@@ -86,6 +86,30 @@ class Experts(nn.Module):
         return (outputs * nn.softmax(scores).astype(x.dtype)[..., None]).sum(1).reshape(x.shape)
 
 
+class SortedExperts(nn.Module):
+    """Each token goes to its two best experts. The tokens are sorted by expert, so none is dropped."""
+
+    experts: int
+    hidden: int
+    dtype: DTypeLike = jnp.float32
+
+    @nn.compact
+    def __call__(self, x: Array) -> Array:
+        tokens = x.reshape(-1, x.shape[-1])
+        scores, chosen = lax.top_k(nn.Dense(self.experts, use_bias=False, name="router")(tokens), 2)
+        order, sizes = jnp.argsort(chosen.ravel()), jnp.bincount(chosen.ravel(), length=self.experts)
+
+        def dense(name: str, h: Array, features: int) -> Array:
+            shape = self.experts, h.shape[-1], features
+            kernel = self.param(name, nn.initializers.lecun_normal(batch_axis=0), shape)
+            return lax.ragged_dot(h, kernel.astype(self.dtype), sizes)
+
+        h = tokens[order // 2]
+        h = dense("down", nn.silu(dense("gate", h, self.hidden)) * dense("up", h, self.hidden), x.shape[-1])
+        outputs = h[jnp.argsort(order)].reshape(*chosen.shape, -1)
+        return (outputs * nn.softmax(scores).astype(x.dtype)[..., None]).sum(1).reshape(x.shape)
+
+
 class GroupedDecoder(nn.Module):
     """A Llama with grouped heads, and optionally experts or a cache of keys and values.
 
@@ -100,6 +124,7 @@ class GroupedDecoder(nn.Module):
     hidden: int
     experts: int = 0
     cache_length: int = 0
+    mixture: type[Experts | SortedExperts] = Experts
     dtype: DTypeLike = jnp.float32
     attention: Callable[..., Array] = grouped_attention
     embed: type[nn.Embed] = nn.Embed
@@ -115,7 +140,7 @@ class GroupedDecoder(nn.Module):
             q, k, v = (dense((heads, depth))(h) for heads in (self.heads, self.key_heads, self.key_heads))
             h = self.attend(layer, rotary(q, position), rotary(k, position), v, position)
             x += dense(self.width, (-2, -1))(h)
-            mlp = partial(Experts, self.experts) if self.experts else SwiGLU
+            mlp = partial(self.mixture, self.experts) if self.experts else SwiGLU
             x += mlp(self.hidden, self.dtype)(norm()(x))
         return embed.attend(norm()(x[:, -1] if self.cache_length else x))
 

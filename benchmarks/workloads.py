@@ -13,7 +13,7 @@ from jax import Array
 from benchmarks.convnets import ConvNeXt, MobileNetV2, UNet
 from benchmarks.models import Decoder, ResNet, ViT
 from benchmarks.recurrent import Recurrent
-from benchmarks.transformers import PADDING, Encoder, GroupedDecoder, grouped_attention
+from benchmarks.transformers import PADDING, Encoder, GroupedDecoder, SortedExperts, grouped_attention
 
 Tree = Any
 Batch = tuple[Any, Any]
@@ -218,6 +218,14 @@ def _serving(**shapes: tuple[int, int, int]) -> dict[str, Workload]:
     }
 
 
+def _experts(**fields: Any) -> dict[str, Workload]:
+    return {
+        "full": Workload(GroupedDecoder(32000, 1024, 8, 16, 4, 2816, experts=8, **fields), (8, 2048)),
+        "cpu": Workload(GroupedDecoder(4096, 512, 2, 8, 2, 704, experts=8, **fields), (1, 1024)),
+        "tiny": Workload(GroupedDecoder(100, 64, 1, 4, 2, 64, experts=4, **fields), (2, 32)),
+    }
+
+
 def _resnet(layout: str, *, train: bool) -> dict[str, Workload]:
     def sized(batch: int, pixels: int, **fields: Any) -> Workload:
         sizes = {"N": batch, "H": pixels, "W": pixels, "C": 3}
@@ -254,11 +262,8 @@ WORKLOADS: dict[str, dict[str, Workload]] = {
     },
     "encoder": _encoder(attention_dropout=0.0),
     "bert": _encoder(attention_dropout=0.1),
-    "experts": {
-        "full": Workload(GroupedDecoder(32000, 1024, 8, 16, 4, 2816, experts=8), (8, 2048)),
-        "cpu": Workload(GroupedDecoder(4096, 512, 2, 8, 2, 704, experts=8), (1, 1024)),
-        "tiny": Workload(GroupedDecoder(100, 64, 1, 4, 2, 64, experts=4), (2, 32)),
-    },
+    "experts": _experts(),
+    "sorted-experts": _experts(mixture=SortedExperts),
     "prefill": _serving(full=(4, 4096, 4096), cpu=(1, 2048, 2048), tiny=(2, 32, 64)),
     "decode": _serving(full=(8, 1, 2048), cpu=(4, 1, 1024), tiny=(2, 1, 64)),
     "lstm": {

@@ -72,6 +72,11 @@ SCAN_HOISTS_INVARIANTS = jax.__version_info__ < (0, 12)
 CUDNN_ATTENTION_DEFAULTS = {} if jax.__version_info__ < (0, 12) else {"score_mod": None}
 
 
+def has_ragged_kernel() -> bool:
+    """Whether the user asked for JAX's own kernel for `ragged_dot`. 0.12 has no such flag."""
+    return getattr(jax.config, "jax_ragged_dot_use_gpu_pallas_triton_lowering", False)
+
+
 def opaque_index(index: jax.Array) -> jax.Array:
     """A scalar in a Mosaic kernel, hidden from LLVM's analyses. 0.10 cannot hide one."""
     return jax.lax.optimization_barrier(index) if jax.__version_info__ >= (0, 11) else index

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ampjax.ops import convolution_sum, cpu_conv, gpu_conv, scaled_conv, thin_dot
+from ampjax.ops import convolution_sum, cpu_conv, gpu_conv, ragged_tiles, scaled_conv, thin_dot
 from ampjax.ops.cpu_dot import bind_fenced
 from ampjax.ops.float8_dot import float8_dot, quantised
 from ampjax.ops.scaling import scaled
@@ -32,6 +32,9 @@ def portable(product: Product, args: Sequence[Any]) -> jax.Array:
 
 
 def on_cpu(product: Product, args: Sequence[Any]) -> jax.Array:
+    if _is_tiled(product, args):
+        dot = thin_dot.on_cpu if product.dtype == jnp.bfloat16 else _dot
+        return _in_half(product, functools.partial(ragged_tiles.multiply, dot), args)
     if not product.is_plain_bfloat16:
         return portable(product, args)
     run = thin_dot.on_cpu if product.primitive is lax.dot_general_p else cpu_conv.convolve
@@ -40,6 +43,8 @@ def on_cpu(product: Product, args: Sequence[Any]) -> jax.Array:
 
 def on_gpu(product: Product, args: Sequence[Any]) -> jax.Array:
     params = dict(product.params)
+    if _is_tiled(product, args):
+        return _in_half(product, functools.partial(ragged_tiles.multiply, _dot), args)
     if product.primitive is lax.conv_general_dilated_p:
         if product.result_dtype == jnp.bfloat16 and convolution_sum.summed_axes(args[0], args[1], params):
             return _on_narrowed(product, convolution_sum.convolve, args)
@@ -58,6 +63,8 @@ def on_gpu(product: Product, args: Sequence[Any]) -> jax.Array:
 
 def faster_on(product: Product, args: Sequence[Any]) -> tuple[str, ...]:
     """The platforms on which the portable form is much slower than their own."""
+    if _is_tiled(product, args):
+        return "cpu", "cuda"
     operands = args[0], args[1], dict(product.params)
     if product.primitive is lax.conv_general_dilated_p:
         cpu, gpu = bool(cpu_conv.faster_form(*operands)), bool(gpu_conv.faster_form(*operands))
@@ -65,6 +72,15 @@ def faster_on(product: Product, args: Sequence[Any]) -> tuple[str, ...]:
         gpu = _wide_side(product, args) is not None
         cpu = gpu or (product.primitive is lax.dot_general_p and thin_dot.is_rearranged_on_cpu(*operands))
     return ("cpu",) * (cpu and product.is_plain_bfloat16) + ("cuda",) * gpu
+
+
+def _is_tiled(product: Product, args: Sequence[Any]) -> bool:
+    is_ragged = product.primitive.name == "ragged_dot_general"
+    return is_ragged and bool(ragged_tiles.tile_rows(args[0], args[1], args[2], dict(product.params)))
+
+
+def _dot(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> jax.Array:
+    return lax.dot_general_p.bind(lhs, rhs, **params)
 
 
 def _wide_side(product: Product, args: Sequence[Any]) -> int | None:
