@@ -6,10 +6,11 @@ from ampjax.transforms.patterns import engine, rectifiers, respelling
 from ampjax.transforms.patterns.attention import ATTENTION
 from ampjax.transforms.patterns.cross_entropy import CROSS_ENTROPY
 from ampjax.transforms.patterns.folding import FOLDING
+from ampjax.transforms.patterns.lookup import LOOKUP
 from ampjax.transforms.patterns.needed_rows import NEEDED_ROWS
 from ampjax.transforms.patterns.upsampling import UPSAMPLING
 
-PATTERNS = (ATTENTION, CROSS_ENTROPY, UPSAMPLING, FOLDING, NEEDED_ROWS)
+PATTERNS = (ATTENTION, CROSS_ENTROPY, UPSAMPLING, FOLDING, NEEDED_ROWS, LOOKUP)
 
 
 def apply(graph: Graph, context: Context) -> None:
