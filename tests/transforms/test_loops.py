@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
@@ -64,6 +65,9 @@ MODELS = {
     "attending": attending,
     "integers": with_integers,
     "nested": lambda p, xs: lax.scan(lambda h, x: scanned(rnn)(p, xs + h + x), xs[0], xs[:4]),
+    "ragged": scanned(
+        lambda p, h, x: rnn(p, h, lax.ragged_dot(x, jnp.stack([p["in"], p["out"]]), np.int32([3, 5])))
+    ),
     "in a checkpoint": jax.checkpoint(scanned(rnn)),
 }
 

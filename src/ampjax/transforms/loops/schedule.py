@@ -15,6 +15,7 @@ from ampjax.core.fused import HalfProduct
 from ampjax.core.graph import Node, Value
 from ampjax.core.primitives import MOVES, PRODUCTS, names
 from ampjax.ops.scaling import lacks_range
+from ampjax.transforms.precision.program import is_inexact
 from ampjax.transforms.recompute import is_cheap
 
 _SMALLEST_WEIGHT = 1024
@@ -138,7 +139,7 @@ class Schedule:
 
     def _is_thin(self, node: Node) -> bool:
         """Whether a node multiplies a few rows by a weight."""
-        if node.name not in _PRODUCTS:
+        if node.name not in _PRODUCTS or not all(map(is_inexact, node.inputs)):  # vmap refuses a ragged dot.
             return False
         rows, weights = ([v for v in node.inputs if self._is_fixed(v) == fixed] for fixed in (False, True))
         return len(rows) == 1 and bool(weights) and self._pays(node, weights[0], [*rows, node.output])
