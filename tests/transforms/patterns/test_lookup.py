@@ -45,3 +45,9 @@ def test_a_language_model_keeps_only_its_output_projection():
     step = amp_jit(jax.grad(loss), level="O2")
     assert {d.op for d in decisions(step, *args) if d.choice == "fused"} == {"lookup", "cross_entropy"}
     assert rel_error(step(*args), jax.grad(loss)(*args)) < 2e-2
+
+
+def test_a_wide_id_out_of_range_gives_zeros():
+    with jax.enable_x64():
+        fn = amp_jit(lambda ids, w: jax.nn.one_hot(ids, 7, dtype=w.dtype) @ w, level="O0", fuse=True)
+        assert fn(np.array([2**32 + 3, 3]), np.ones((7, 5), np.float32)).sum(1).tolist() == [0, 5]

@@ -44,6 +44,7 @@ CASES = {
     "shared indices": (lambda *p: mlp(*p)[:, jnp.array([7, 2])], 0),
     "one example": (lambda x, *p: mlp(x[:1], *p)[jnp.array([0]), jnp.array([4])], 0),
     "filled": (lambda *p: mlp(*p).at[jnp.arange(2), jnp.array([99, 3])].get(mode="fill", fill_value=7), 0),
+    "clamped": (lambda *p: mlp(*p)[jnp.arange(2), jnp.array([T, 3])], 0),
     "positions": (lambda x, a, b: ((x @ a + jnp.arange(T)[:, None]) @ b)[jnp.arange(2), jnp.arange(2)], 1),
     "elements": (lambda x, *p: jnp.take_along_axis(mlp(x, *p), x.argmax(-1)[..., None], -1), 2),
     "one feature": (lambda *p: mlp(*p)[..., 1], 1),
@@ -113,3 +114,11 @@ def test_each_matmul_keeps_its_line_and_scope():
         return {(d.origin.line, d.origin.scopes[:2], d.origin.backward) for d in found if d.multiply_adds}
 
     assert places() == places(fuse=False)
+
+
+def test_a_fill_has_the_dtype_of_the_rows():
+    def fn(x, w):
+        return jnp.take_along_axis(abs(9 * x @ w).astype("uint32"), jnp.array([[[3]], [[99]]]), 1)
+
+    args = normal((2, T, 4), (4, 6))
+    assert (amp_jit(fn, level="O0", fuse=True)(*args) == fn(*args)).all()

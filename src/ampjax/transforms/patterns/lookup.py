@@ -71,6 +71,8 @@ def _gather(
 ) -> jax.Array:
     (axis,), (row_axis,) = summed[side], summed[1 - side]
     ids = lax.index_in_dim(jnp.broadcast_to(ids, shape), 0, axis, keepdims=False)
+    narrow = ids.astype(jnp.int32)  # A gather would wrap a wider one round.
+    ids = jnp.where(narrow.astype(ids.dtype) == ids, narrow, -1)
     rows = jnp.moveaxis(table, row_axis, 0).astype(dtype)
     found = rows.at[ids].get(mode="fill", fill_value=0, wrap_negative_indices=False)
     return jnp.moveaxis(found, range(ids.ndim), range(-ids.ndim, 0)) if side else found

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from ampjax.core.graph import Node
@@ -71,9 +72,8 @@ def _gathered(node: Node, count: int, indices: Sequence[Any]) -> tuple[Cut, Any]
     ones = (1,) * len(shape[count:])
     numbers = jnp.arange(math.prod(shape[:count]), dtype=jnp.int32).reshape(*shape[:count], *ones)
     sizes = (*params["slice_sizes"][:count], *ones)
-    taken = lax.gather(
-        numbers, indices[0], params["dimension_numbers"], sizes, mode=params["mode"], fill_value=-1
-    )
+    gather = functools.partial(lax.gather, numbers, indices[0], params["dimension_numbers"], sizes)
+    taken, outside = gather(mode="clip"), gather(mode="fill", fill_value=-1) < 0
 
     def cut(x: jax.Array, along: Axes) -> jax.Array:
         front = range(len(along))
@@ -82,7 +82,12 @@ def _gathered(node: Node, count: int, indices: Sequence[Any]) -> tuple[Cut, Any]
         return jnp.moveaxis(lax.expand_dims(rows, front[1:]), front, along)
 
     def finish(x: jax.Array) -> jax.Array:
-        x, fill = x.reshape(node.output.shape), params["fill_value"]
-        return x if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP else jnp.where(taken < 0, fill, x)
+        x = x.reshape(node.output.shape)
+        if params["mode"] == lax.GatherScatterMode.FILL_OR_DROP:
+            return jnp.where(outside, np.asarray(params["fill_value"], x.dtype), x)
+        # By default JAX clamps an index that is out of range, and drops its gradient.
+        return (
+            x if params["mode"] == lax.GatherScatterMode.CLIP else jnp.where(outside, lax.stop_gradient(x), x)
+        )
 
     return cut, finish
