@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ampjax.core import compat
+from ampjax.core import compat, devices
 
-_BYTE = 130  # The multiply-adds that take as long as moving one byte, on an H100. A CPU's are similar.
+_H100_BYTE, _CPU_BYTE = 130, 30  # The multiply-adds that take as long as moving one byte.
 _SMALLEST = 2**24  # Multiply-adds as written.
 
 
@@ -37,12 +37,14 @@ def tile_rows(lhs: Any, rhs: Any, sizes: Any, params: dict[str, Any]) -> int | N
     if groups * rows * weight < _SMALLEST:
         return None
 
+    byte = _CPU_BYTE if devices.on_cpu() else _H100_BYTE
+
     def cost(height: int) -> int:
         moved = weight * (8 if is_gradient else 4) + 4 * height * (depth + width)
-        return _count(rows, groups, height) * (max(height, 2 * _BYTE) * weight + _BYTE * moved)
+        return _count(rows, groups, height) * (max(height, 2 * byte) * weight + byte * moved)
 
     best = min((2**n for n in range(rows.bit_length())), key=cost)
-    as_written = groups * (max(rows, 2 * _BYTE) * weight + _BYTE * 4 * rows * depth)
+    as_written = groups * (max(rows, 2 * byte) * weight + byte * 4 * rows * depth)
     return best if cost(best) < as_written else None
 
 
