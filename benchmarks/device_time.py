@@ -17,7 +17,7 @@ GPU_KERNEL_NAMES = (
     ("other", "^triton_(poi|red|per)_"),
     ("attention", "sdpa|fmha|flash|dot_do_o|convert_dq|rearrange_n_convert|reduce_head"),
     ("conv", "fprop|dgrad|wgrad|conv(?!ert)|cudnn|ampjax_projection"),
-    ("matmul", "gemm|nvjet|cutlass|cublas|matmul|^triton_tem_"),
+    ("matmul", "gemm|nvjet|cutlass|cublas|matmul|^triton_tem_|ampjax_epilogue"),
 )
 
 

@@ -60,6 +60,21 @@ def _images(vectors: int, rows: int, width: int) -> Types:
     ]
 
 
+def _mlp(x: jax.Array, up: jax.Array, down: jax.Array, bias: jax.Array, fuse: bool) -> Any:
+    """The result, and the gradients of half its square. Two of the six matmuls have an epilogue."""
+
+    def both_passes(*args: jax.Array) -> Any:
+        y, pull = jax.vjp(lambda x, up, down, bias: jax.nn.gelu(x @ up + bias) @ down, *args)
+        return y, pull(y)
+
+    return amp(both_passes, level="O2", fuse=fuse)(x, up / len(up) ** 0.5, down, bias)
+
+
+def _mlp_operands(rows: int, hidden: int) -> Types:
+    shapes = (rows, hidden // 4), (hidden // 4, hidden), (hidden, hidden // 4), (hidden,)
+    return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+
+
 CASES = {
     "residual + LayerNorm": Case(
         ops.residual_layer_norm,
@@ -83,6 +98,7 @@ CASES = {
     "bias + gelu": Case(
         ops.bias_activation, _takes(1, 1), (3072,), lambda F, x, b: (F.gelu(x + b).to(x.dtype),)
     ),
+    "MLP": Case(_mlp, _mlp_operands, (1536, 3072, 8192), backward=False),
     "softmax": Case(_softmax, _takes(1, 0), (1024,), lambda F, x: (F.softmax(x, -1),)),
     "1x1 conv + moments": Case(_convolution, functools.partial(_images, 0), (256, 512), backward=False),
     "norm + 1x1 conv + moments": Case(_convolution, functools.partial(_images, 2), (256,), backward=False),

@@ -71,6 +71,9 @@ SCAN_HOISTS_INVARIANTS = jax.__version_info__ < (0, 12)
 # The parameters that JAX's cuDNN attention primitives gained in 0.12.
 CUDNN_ATTENTION_DEFAULTS = {} if jax.__version_info__ < (0, 12) else {"score_mod": None}
 
+# Before 0.11, Mosaic's `load` needs an index.
+WHOLE_REF: dict[str, Any] = {"idx": ()} if jax.__version_info__ < (0, 11) else {}
+
 
 def has_ragged_kernel() -> bool:
     """Whether the user asked for JAX's own kernel for `ragged_dot`. 0.12 has no such flag."""

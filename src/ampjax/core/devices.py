@@ -15,6 +15,11 @@ def on_cpu() -> bool:
     return target().platform == "cpu"
 
 
+def multiprocessors() -> int:
+    """With no GPU in sight, those of an H100 or H200."""
+    return getattr(target(), "core_count", 132)
+
+
 def cuda_capability() -> float | None:
     """The compute capability, such as 9.0, if the device is an NVIDIA GPU."""
     major, dot, minor = str(getattr(target(), "compute_capability", "")).partition(".")

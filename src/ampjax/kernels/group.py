@@ -29,7 +29,9 @@ class Kind(enum.StrEnum):
     ROWS = "row reductions"
     COLUMNS = "column reductions"
     ROWS_AND_COLUMNS = "row and column reductions"
-    PROJECTION = "1x1 convolution"  # No group has this kind: it joins two of them.
+    # No group has these kinds. They join groups to a product.
+    PROJECTION = "1x1 convolution"
+    EPILOGUE = "matmul with epilogue"
 
 
 class Member(NamedTuple):

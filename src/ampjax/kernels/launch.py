@@ -7,7 +7,7 @@ from typing import Any
 
 from ampjax.core import walker
 from ampjax.core.graph import Graph, Macro
-from ampjax.kernels import dispatch, grouping, projections, swapping, tiling, vocabulary
+from ampjax.kernels import dispatch, epilogues, grouping, projections, swapping, tiling, vocabulary
 from ampjax.kernels.formula import Formula
 from ampjax.kernels.group import Group
 
@@ -35,7 +35,8 @@ def run(
 ) -> list[Any]:
     """Raises `Declined` before it runs anything."""
     flat, groups = prepare(graph, fuse)
-    from ampjax.kernels.matmul import Matmul  # Pallas is slow to import.
+    from ampjax.kernels.dense import Dense  # Pallas is slow to import.
+    from ampjax.kernels.matmul import Matmul
     from ampjax.kernels.mosaic import Kernel
 
     def macro(group: Group) -> Macro:
@@ -43,5 +44,6 @@ def run(
         return Macro("kernel", Kernel(name, Formula.of(group), tiling.choose(group), interpret))
 
     made = swapping.swap(flat, groups, groups, macro)
+    epilogues.join(flat, made, lambda found, _: Macro("kernel", Dense.of(found, interpret)))
     projections.join(flat, made, lambda found, _: Macro("kernel", Matmul.of(found, interpret)))
     return walker.evaluate(flat, args, step)

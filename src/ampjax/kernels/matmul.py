@@ -17,7 +17,7 @@ from ampjax.kernels.projections import CHANNELS, ROWS, Projection, as_product
 from ampjax.kernels.vocabulary import REDUCTIONS
 
 _BF16 = jnp.bfloat16
-_SWIZZLED = (plgpu.TilingTransform((8, CHANNELS)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
+SWIZZLED = (plgpu.TilingTransform((8, CHANNELS)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 _STAGE_BYTES = 72 * 1024  # With the staging of results, two blocks fit into a multiprocessor.
 
 
@@ -57,7 +57,7 @@ class Matmul:
                 jax.ShapeDtypeStruct((len(statistics), m // tile_m, n), jnp.float32),
             ],
             scratch_types={
-                "staged": plgpu.SMEM((tile_n // CHANNELS, tile_m, CHANNELS), _BF16, transforms=_SWIZZLED)
+                "staged": plgpu.SMEM((tile_n // CHANNELS, tile_m, CHANNELS), _BF16, transforms=SWIZZLED)
             },
             grid=(m // tile_m * (n // tile_n),),
             grid_names=("block",),
@@ -102,8 +102,8 @@ class Matmul:
                 step,
                 grid=(steps,),
                 in_specs=[
-                    plgpu.BlockSpec((tile_m, CHANNELS), lambda k: (i, k), transforms=_SWIZZLED),
-                    plgpu.BlockSpec((CHANNELS, tile_n), lambda k: (k, j), transforms=_SWIZZLED),
+                    plgpu.BlockSpec((tile_m, CHANNELS), lambda k: (i, k), transforms=SWIZZLED),
+                    plgpu.BlockSpec((CHANNELS, tile_n), lambda k: (k, j), transforms=SWIZZLED),
                     *[plgpu.BlockSpec((CHANNELS,), lambda k: (k,))] * len(vectors),
                 ],
                 max_concurrent_steps=min(steps, _STAGE_BYTES // (2 * CHANNELS * (tile_m + tile_n))),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +12,7 @@ from ampjax.core.fused import HalfProduct
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.primitives import PRODUCTS
 from ampjax.kernels.group import Group, Kind
+from ampjax.kernels.swapping import graph_of, replace
 
 ROWS, CHANNELS = 128, 64  # Each side is a multiple of one of these.
 _MOST_FLOPS_PER_BYTE = 110  # An H100 does 260 at its peak, and this kernel will not come near that.
@@ -24,10 +24,14 @@ class Projection(NamedTuple):
     epilogue: Group
 
 
+def half_product(node: Node) -> Any:
+    """The `Product` of a matmul or convolution that a pass has narrowed."""
+    return node.primitive.product if isinstance(node.primitive, HalfProduct) else node.params.get("product")
+
+
 def as_product(node: Node) -> tuple[str | None, dict[str, Any]]:
     """The primitive and parameters of a matmul or convolution, whether or not a pass has narrowed it."""
-    half = node.primitive.product if isinstance(node.primitive, HalfProduct) else node.params.get("product")
-    if half:
+    if half := half_product(node):
         return half.primitive.name, dict(half.params)
     return node.name if node.name in PRODUCTS else None, node.params
 
@@ -90,12 +94,7 @@ def join(graph: Graph, kernels: Mapping[Node, Group], macro: Callable[[Projectio
         parts = [*filter(None, [before]), convolution, after]
         inputs = [*(before.inputs if before else [x]), weights]
         outputs = [value for part in parts for value in part.outputs]
-        body = Graph([Value(v.aval) for v in inputs], [dataclasses.replace(part) for part in parts], outputs)
-        body.substitute(dict(zip(inputs, body.inputs, strict=True)))
         found = Projection(kernels[before] if before else None, convolution, epilogue)
-        joined = Node(macro(found, body), {}, inputs, after.origin, outputs)
-        for value in outputs:
-            value.node = joined
+        joined = Node(macro(found, graph_of(parts, inputs, outputs)), {}, inputs, after.origin, outputs)
         replaced |= {part: [] for part in parts} | {convolution: [joined]}
-    graph.nodes = [new for node in graph.nodes for new in replaced.get(node, [node])]
-    graph.sort()
+    replace(graph, replaced)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import jax.numpy as jnp
 from jax.extend import source_info_util
@@ -48,6 +50,22 @@ def swap(
     graph.nodes = _live(graph)
     graph.sort()
     return {node: made[node] for node in graph.nodes if made.get(node) in kernels}
+
+
+def graph_of(nodes: Sequence[Node], inputs: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+    """Some nodes as a function, which later edits to the enclosing graph leave alone."""
+    body = Graph([Value(v.aval) for v in inputs], list(map(dataclasses.replace, nodes)), list(outputs))
+    body.substitute(dict(zip(inputs, body.inputs, strict=True)))
+    return body
+
+
+def replace(graph: Graph, replaced: Mapping[Node, Sequence[Node]]) -> None:
+    """The new nodes take over the values that they list as outputs."""
+    graph.nodes = [new for node in graph.nodes for new in replaced.get(node, [node])]
+    for node in itertools.chain(*replaced.values()):
+        for value in node.outputs:
+            value.node = node
+    graph.sort()
 
 
 def _live(graph: Graph) -> list[Node]:

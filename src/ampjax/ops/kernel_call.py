@@ -19,6 +19,7 @@ from jax.interpreters import partial_eval as pe
 from ampjax.core import compat, inlining, tracing, walker
 from ampjax.core.graph import CallPrimitive, Graph, Node
 from ampjax.kernels import backward, launch
+from ampjax.kernels.projections import as_product
 from ampjax.kernels.tiling import Declined
 from ampjax.kernels.vocabulary import KERNEL_CALL
 from ampjax.ops.fused import linear, vary_alike
@@ -69,8 +70,10 @@ def _lower_for_cuda(context: Any, *args: Any, **params: Any) -> Any:
 
 def _jvp(args: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Any], list[Any]]:
     """One backward kernel serves the outputs that the loss uses. The others may have infinite derivatives."""
-    results = kernel_p.bind(*args, **params)
     graph = tracing.from_jaxpr(params["jaxpr"])
+    if any(as_product(node)[0] for node in graph.nodes):  # A backward kernel would have to repeat it.
+        return inlining.jvp(args, tangents, **params)
+    results = kernel_p.bind(*args, **params)
     sources = backward.moved_by(graph, [i for i, t in enumerate(tangents) if type(t) is not ad.Zero])
     outputs, inputs = [i for i, found in enumerate(sources) if found], sorted(set().union(*sources))
 

@@ -12,7 +12,16 @@ from ampjax.core import tracing, walker
 from ampjax.core.fused import FusedProduct
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.origin import Decision, Origin
-from ampjax.kernels import dispatch, grouping, launch, neighbours, projections, swapping, vocabulary
+from ampjax.kernels import (
+    dispatch,
+    epilogues,
+    grouping,
+    launch,
+    neighbours,
+    projections,
+    swapping,
+    vocabulary,
+)
 from ampjax.kernels.group import Group, Kind
 from ampjax.kernels.tiling import Declined
 from ampjax.ops import kernel_call
@@ -71,7 +80,8 @@ class _Pass:
         if self._kernels:
             maxima.add_to_kernels(graph, self._kernels, self._fuse)
             made = swapping.swap(graph, groups, self._kernels, self._macro)
-            neighbours.keep_products_apart(graph, made)
+            epilogues.join(graph, made, self._epilogue)
+            neighbours.keep_products_apart(graph, [node for node in graph.nodes if node.name == "kernel"])
             made = {
                 node: group for node, group in made.items() if not group.sides or self._convolution_of(group)
             }
@@ -123,6 +133,14 @@ class _Pass:
     def _projection(self, found: projections.Projection, body: Graph) -> Macro:
         reason = "it finds its own statistics" + (", and makes its own input" if found.prologue else "")
         self._record(found.convolution, "conv_general_dilated", f"kernel ({Kind.PROJECTION})", reason)
+        return Macro("kernel", functools.partial(kernel_call.call, body))
+
+    def _epilogue(self, found: epilogues.Epilogue, body: Graph) -> Macro | None:
+        matmul = found.matmul
+        if not (self._is_wanted(matmul) and dispatch.has_earned(Kind.EPILOGUE, matmul.outputs, self._fuse)):
+            return None
+        reason = "the group after it works on its result in registers"
+        self._record(matmul, "dot_general", f"kernel ({Kind.EPILOGUE})", reason)
         return Macro("kernel", functools.partial(kernel_call.call, body))
 
 
