@@ -15,7 +15,7 @@ CALLS = 2
 # The first match wins. Inductor names its elementwise kernels after their neighbours, so those come first.
 GPU_KERNEL_NAMES = (
     ("other", "^triton_(poi|red|per)_"),
-    ("attention", "sdpa|fmha|flash|dot_do_o|convert_dq|rearrange_n_convert|reduce_head"),
+    ("attention", "sdpa|fmha|flash|dot_do_o|convert_dq|rearrange_n_convert|reduce_head|ampjax_attention"),
     ("conv", "fprop|dgrad|wgrad|conv(?!ert)|cudnn|ampjax_projection"),
     ("matmul", "gemm|nvjet|cutlass|cublas|matmul|^triton_tem_|ampjax_epilogue"),
 )

@@ -75,6 +75,19 @@ def _mlp_operands(rows: int, hidden: int) -> Types:
     return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
 
 
+def _attention(q: jax.Array, k: jax.Array, v: jax.Array, causal: bool, fuse: bool) -> jax.Array:
+    """Without `fuse` it is cuDNN's."""
+    attend = functools.partial(jax.nn.dot_product_attention, is_causal=causal)
+    if fuse:
+        return amp(attend, level="O2", fuse=True)(q, k, v)
+    return attend(q, k, v, implementation="cudnn" if jax.default_backend() == "gpu" else "xla")
+
+
+def _heads(rows: int, length: int) -> Types:
+    """The width is the length, and the size is as for a matrix."""
+    return [jax.ShapeDtypeStruct((max(rows // 768, 1), length, 12, 64), jnp.bfloat16)] * 3
+
+
 CASES = {
     "residual + LayerNorm": Case(
         ops.residual_layer_norm,
@@ -99,6 +112,8 @@ CASES = {
         ops.bias_activation, _takes(1, 1), (3072,), lambda F, x, b: (F.gelu(x + b).to(x.dtype),)
     ),
     "MLP": Case(_mlp, _mlp_operands, (1536, 3072, 8192), backward=False),
+    "attention": Case(functools.partial(_attention, causal=False), _heads, (196, 512)),
+    "causal attention": Case(functools.partial(_attention, causal=True), _heads, (1024, 4096)),
     "softmax": Case(_softmax, _takes(1, 0), (1024,), lambda F, x: (F.softmax(x, -1),)),
     "1x1 conv + moments": Case(_convolution, functools.partial(_images, 0), (256, 512), backward=False),
     "norm + 1x1 conv + moments": Case(_convolution, functools.partial(_images, 2), (256,), backward=False),

@@ -125,6 +125,8 @@ def _launch(op: Instruction, fused: list[Instruction], count: int) -> Launch:
     if target.startswith("__cu"):
         results = results[:-1]  # The last is the library's workspace.
         kind, flops = _arithmetic(op, target)
+    elif target and "ampjax_attention" in op.attributes:
+        kind = "attention"
     elif target and "ampjax_epilogue" in op.attributes:
         kind, flops = "matmul", 2 * inputs[0].shape[0] * inputs[1].size
     moved = _fused_bytes(fused) if fused else sum(x.size * x.itemsize for x in (*inputs, *results))

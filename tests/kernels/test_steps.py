@@ -34,11 +34,11 @@ def test_a_step_is_as_close_to_float32_with_kernels_as_without(name):
     assert rel_error(fused, exact) < 1.5 * rel_error(plain, exact) + 0.01
 
 
-def test_the_benchmark_has_a_case_for_every_kind():
+def test_the_benchmark_has_a_case_for_every_kind(with_cudnn):
     found = set()
-    for name in "residual + RMSNorm", "bias + gelu", "norm + 1x1 conv + moments":
+    for name in "residual + RMSNorm", "bias + gelu", "norm + 1x1 conv + moments", "MLP", "attention":
         case = CASES[name]
-        fn, args = kernels.passes(case, True), case.types(128, 256)
+        fn, args = kernels.passes(case, True), case.types(128, 512)
         found |= kernels.kinds_in(fn, args, jax.eval_shape(fn, args, []) if case.backward else [])
     assert found == set(Kind)
 

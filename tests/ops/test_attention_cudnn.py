@@ -40,11 +40,6 @@ from tests.support import rel_error
 from tests.transforms.patterns.swapping import assert_close, quickly, with_gradients
 
 
-@pytest.fixture
-def with_cudnn(monkeypatch):
-    monkeypatch.setattr(cudnn, "check_cudnn_version", lambda: 91002)
-
-
 def lowered_for_cuda(fn, *args):
     return jax.jit(fn).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 

@@ -60,6 +60,11 @@ def nominal(dim: Any) -> int:
     return 1024 if jax.export.is_symbolic_dim(dim) else dim
 
 
+def is_local(*avals: Any) -> bool:
+    """Whether arrays are on no mesh and have no symbolic dimension, so that they can be rearranged freely."""
+    return all(aval.sharding.mesh.empty and isinstance(aval.size, int) for aval in avals)
+
+
 @dataclasses.dataclass(frozen=True)
 class Macro:
     """A node's operation given as a JAX function: `fn(*inputs, **params)` returns a sequence."""
@@ -146,22 +151,19 @@ class Graph:
 
     def prune(self) -> None:
         """Drops the nodes that have no effect and that no output needs."""
-        live, kept = set(self.outputs), []
-        for node in reversed(self.nodes):
-            if node.effectful or not live.isdisjoint(node.outputs):
-                kept.append(node)
-                live.update(node.inputs)
-        self.nodes = kept[::-1]
+        self.nodes = self._needed(self.outputs, set(), effects=True)
 
     def between(self, inputs: list[Value], outputs: list[Value]) -> Graph:
         """The part that computes some values from some others. It shares this graph's nodes."""
-        given, kept = set(inputs), []
-        live = set(outputs) - given
+        return Graph(inputs, self._needed(outputs, set(inputs), effects=False), outputs)
+
+    def _needed(self, outputs: list[Value], given: set[Value], effects: bool) -> list[Node]:
+        live, kept = set(outputs) - given, []
         for node in reversed(self.nodes):
-            if not live.isdisjoint(node.outputs):
+            if (effects and node.effectful) or not live.isdisjoint(node.outputs):
                 kept.append(node)
-                live.update(v for v in node.inputs if v not in given)
-        return Graph(inputs, kept[::-1], outputs)
+                live.update([v for v in node.inputs if v not in given] if given else node.inputs)
+        return kept[::-1]
 
     def dependencies(self) -> tuple[list[int], defaultdict[int, list[int]]]:
         """By position: how many nodes each must wait for, and which nodes wait for it."""

@@ -9,7 +9,6 @@ from typing import Any
 import jax.numpy as jnp
 
 from ampjax.core import devices
-from ampjax.core.graph import Value
 from ampjax.kernels import tiling
 from ampjax.kernels.group import Group, Kind
 from ampjax.kernels.tiling import Declined
@@ -26,14 +25,15 @@ def may_use_kernels(fuse: str | bool) -> bool:
     return bool(EARNED) if fuse == "auto" else bool(fuse)
 
 
-def has_earned(kind: Kind, inputs: Iterable[Value], fuse: str | bool) -> bool:
+def has_earned(kind: Kind, inputs: Iterable[Any], fuse: str | bool) -> bool:
     largest = max((value.size * value.dtype.itemsize for value in inputs), default=0)
-    return fuse != "auto" or largest >= EARNED.get(kind, math.inf)
+    return largest >= EARNED.get(kind, math.inf) if fuse == "auto" else bool(fuse)
 
 
 def check(group: Group, fuse: str | bool = True) -> None:
     """Raises `Declined` if a flattened group is to have no kernel."""
-    check_device()
+    if not is_hopper():
+        raise Declined(f"the kernels are for Hopper GPUs, and this is {devices.target().device_kind}")
     values = [value for member in group.members for value in (*member.node.inputs, *member.node.outputs)]
     if any(_is_partitioned(value.aval) for value in values):
         raise Declined("XLA would gather a kernel's operands from the mesh; use it inside shard_map")
@@ -56,11 +56,9 @@ def check_tensors(tensors: Sequence[TensorDescriptor]) -> None:
             )
 
 
-def check_device() -> None:
+def is_hopper() -> bool:
     """With no GPU in sight the kernel is staged, since the program may be lowered for one."""
-    device = devices.target()
-    if device.platform == "gpu" and int(devices.cuda_capability() or 0) != 9:
-        raise Declined(f"the kernels are for Hopper GPUs, and this is {device.device_kind}")
+    return devices.target().platform != "gpu" or int(devices.cuda_capability() or 0) == 9
 
 
 def _is_partitioned(aval: Any) -> bool:

@@ -29,9 +29,10 @@ class Kind(enum.StrEnum):
     ROWS = "row reductions"
     COLUMNS = "column reductions"
     ROWS_AND_COLUMNS = "row and column reductions"
-    # No group has these kinds. They join groups to a product.
+    # No group has these kinds. The first two join groups to a product.
     PROJECTION = "1x1 convolution"
     EPILOGUE = "matmul with epilogue"
+    ATTENTION = "attention's gradients"
 
 
 class Member(NamedTuple):

@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from ampjax.ops import attention_blockwise as blockwise
+from ampjax.ops import attention_gradients
 from ampjax.ops import attention_kernels as kernels
 from ampjax.ops.attention_call import Call
 from ampjax.ops.attention_masking import Masking, Route, by_bias, routes
@@ -114,7 +115,9 @@ def _backward(
         )
         out = jnp.where(_by_row(empty), 0, out) if fill == -math.inf else out
     found, *dropped = (
-        kernels.backward(masking.flags, masks, [_queries(masking, q), k, values, out, g], level, has_dbias)
+        attention_gradients.backward(
+            masking.flags, masks, [_queries(masking, q), k, values, out, g], level, has_dbias, spec.fuse
+        )
         for masks, values in zip(_key_sets(call, masking, args), (v, jnp.zeros_like(v)), strict=False)
     )
     for rest in dropped:

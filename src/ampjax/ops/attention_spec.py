@@ -88,6 +88,7 @@ class Spec:
     sink: Step | None = None  # Its operand is one more score in each row, of a key whose value is zero.
     cleans: bool = False  # Whether weights that would be NaN are zero.
     in_strips: bool = False  # Whether blocks may be large. They are small on a CPU, and beside cuDNN.
+    fuse: str | bool = "auto"  # Whether ampjax's own backward kernel may replace cuDNN's.
 
     @property
     def steps(self) -> tuple[Step, ...]:

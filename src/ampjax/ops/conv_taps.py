@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from ampjax.core.graph import is_local
 from ampjax.ops.cpu_dot import fence
 
 Run = Callable[[jax.Array, jax.Array, dict[str, Any]], jax.Array]  # On operands and parameters.
@@ -75,7 +76,7 @@ def cropped_first(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> jax
 
 
 def may_rearrange(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> bool:
-    plain = all(isinstance(x.size, int) and x.size and jax.typeof(x).sharding.mesh.empty for x in (lhs, rhs))
+    plain = is_local(jax.typeof(lhs), jax.typeof(rhs)) and 0 not in (lhs.size, rhs.size)
     return plain and all(axis.results > 0 for axis in axes_of(lhs, rhs, params))
 
 

@@ -57,14 +57,16 @@ def _bind_alike(node: Node, args: list[Any]) -> Sequence[Any]:
     return walker.bind(node, vary_alike(*args))
 
 
-def _lower_for_cuda(context: Any, *args: Any, **params: Any) -> Any:
-    """XLA cannot partition a kernel, and would gather its operands. It can partition the plain version."""
+def is_unpartitioned(context: Any) -> bool:
+    """XLA cannot partition a kernel, and would gather its operands. `context` is a lowering rule's."""
     placement = context.module_context.axis_context
     if isinstance(placement, mlir.SPMDAxisContext):
-        local = all(size == 1 or axis in placement.manual_axes for axis, size in placement.mesh.shape.items())
-    else:
-        local = placement.num_devices == 1
-    run = _with_kernels if local and params["fuse"] else inlining.run
+        return all(size == 1 or axis in placement.manual_axes for axis, size in placement.mesh.shape.items())
+    return placement.num_devices == 1
+
+
+def _lower_for_cuda(context: Any, *args: Any, **params: Any) -> Any:
+    run = _with_kernels if is_unpartitioned(context) and params["fuse"] else inlining.run
     return mlir.lower_fun(run, multiple_results=True)(context, *args, **params)
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ampjax.core.graph import nominal
+from ampjax.core.graph import is_local, nominal
 from ampjax.ops.cpu_dot import bind_fenced, contraction_last
 
 _F32 = jnp.dtype("float32")
@@ -58,7 +58,7 @@ def in_float32(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> jax.Ar
 def is_rearranged_on_cpu(lhs: jax.Array, rhs: jax.Array, params: dict[str, Any]) -> bool:
     """The library wants the short side on the left, and at least two rows long."""
     _, rows, terms, columns = _Sides.of(lhs, rhs, params)
-    plain = all(isinstance(x.size, int) and jax.typeof(x).sharding.mesh.empty for x in (lhs, rhs))
+    plain = is_local(jax.typeof(lhs), jax.typeof(rhs))
     slow = rows == 1 < columns or columns <= min(_FEW_COLUMNS, rows - 1)
     return plain and slow and terms * max(rows, columns) >= _LARGE // 4
 

@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 
 from ampjax.core import compat, tracing, walker
-from ampjax.core.graph import CallPrimitive, Graph
+from ampjax.core.graph import CallPrimitive
 from ampjax.core.primitives import ATTRIBUTED_OP, MOVES, names
 from ampjax.ops.attributed import schedules
 from ampjax.ops.attributed.checker import Attributes
@@ -62,9 +62,7 @@ def _call_with_views_outside(fn: Callable[..., Any], attributes: Attributes, arg
     inside = list(dict.fromkeys(v for v in graph.outputs if v not in outside))
 
     def compute(outputs: list[Any], *args: Any) -> list[Any]:
-        part = Graph(graph.inputs, graph.nodes, outputs)
-        part.prune()
-        return walker.evaluate(part, args)
+        return walker.evaluate(graph.between(graph.inputs, outputs), args)
 
     results = compute(outside, *args) + _call(functools.partial(compute, inside), attributes, *args)
     found = dict(zip(outside + inside, results, strict=True))

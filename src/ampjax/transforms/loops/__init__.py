@@ -23,11 +23,11 @@ def apply(graph: Graph, context: Context, outer: Origin | None = None) -> None:
         origin = node.origin.within(outer)
         for body in node.bodies:
             apply(body, context, origin)
-        if node.name == "scan" and context.policy.at(origin).fuses and _is_plain(node):
+        if node.name == "scan" and context.policy.at(origin).fuses and _may_reschedule(node):
             _reschedule(node, origin, context)
 
 
-def _is_plain(scan: Node) -> bool:
+def _may_reschedule(scan: Node) -> bool:
     length, avals = scan.params["length"], [v.aval for v in (*scan.inputs, *scan.outputs)]
     long = isinstance(length, int) and length >= _FEWEST_STEPS
     return long and not scan.effectful and not any(any(aval.sharding.spec) for aval in avals)

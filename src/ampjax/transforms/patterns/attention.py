@@ -378,7 +378,7 @@ def _match(program: Program, node: Node, policy: Policy) -> Match | None:
         output=found.output[0],
         hidden=[found.products[0].output],
         reason=f"{_summary(spec)} runs {how}",
-        op=lambda dtype: _op(spec, inputs, dtype),
+        op=lambda dtype: _op(dataclasses.replace(spec, fuse=policy.fuse), inputs, dtype),
         trusted=frozenset(found.softmax.trusted),
         operands=(0, 1, 2) if lowerable else (),
         half_output=lowerable,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ampjax.core.graph import Node, Value
+from ampjax.core.graph import Node, Value, is_local
 from ampjax.core.primitives import contraction
 from ampjax.policy import Policy
 from ampjax.transforms.patterns.constants import constant
@@ -24,7 +24,7 @@ _SMALLEST = 2**24
 
 def match(program: Program, dot: Node, policy: Policy) -> Match | None:
     summed, (batch, _) = dot.params["dimension_numbers"]
-    local = all(v.aval.sharding.mesh.empty and all(isinstance(n, int) for n in v.shape) for v in dot.inputs)
+    local = is_local(*(v.aval for v in dot.inputs))
     if dot.origin.backward or batch or len(summed[0]) != 1 or not (local and is_float(dot.output)):
         return None
     rows = contraction(dot)

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from ampjax.core.graph import Node
+from ampjax.core.graph import Node, is_local
 from ampjax.core.primitives import names
 
 SELECTIONS = names("slice dynamic_slice gather")
@@ -37,7 +37,9 @@ def selection_of(node: Node) -> Selection | None:
     whole, part = node.inputs[0].shape, node.output.shape
     if node.name != "gather":
         cut = tuple(axis for axis, n in enumerate(whole) if n != part[axis])
-        return Selection(node, cut, part[cut[0]], functools.partial(_sliced, node)) if len(cut) == 1 else None
+        if len(cut) != 1:
+            return None
+        return Selection(node, cut, part[cut[0]], functools.partial(_sliced, node, cut[0]))
     numbers, sizes = node.params["dimension_numbers"], tuple(node.params["slice_sizes"])
     partial = (axis for axis, n in enumerate(whole) if n != sizes[axis])
     count = (
@@ -45,16 +47,14 @@ def selection_of(node: Node) -> Selection | None:
     )
     leading = len(part) - len(whole[count:])
     in_order = tuple(numbers.offset_dims[-len(whole[count:]) :]) == tuple(range(leading, len(part)))
-    local = all(v.aval.sharding.mesh.empty and all(isinstance(n, int) for n in v.shape) for v in node.inputs)
+    local = is_local(*(v.aval for v in node.inputs))
     if not (local and count < len(whole) and in_order):
         return None
     axes = tuple(axis for axis in range(count) if whole[axis] > 1)
     return Selection(node, axes, math.prod(part[:leading]), functools.partial(_gathered, node, count))
 
 
-def _sliced(node: Node, starts: Sequence[Any]) -> tuple[Cut, Any]:
-    (axis,) = (i for i, n in enumerate(node.inputs[0].shape) if n != node.output.shape[i])
-
+def _sliced(node: Node, axis: int, starts: Sequence[Any]) -> tuple[Cut, Any]:
     def cut(x: jax.Array, along: Axes) -> jax.Array:
         if node.name == "dynamic_slice":
             rows = node.output.shape[axis]

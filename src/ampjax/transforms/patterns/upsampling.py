@@ -16,7 +16,7 @@ import numpy as np
 from jax import lax
 
 from ampjax.core import devices
-from ampjax.core.graph import Node, Value
+from ampjax.core.graph import Node, Value, is_local
 from ampjax.core.primitives import contraction
 from ampjax.policy import Level, Policy
 from ampjax.transforms.patterns import axes
@@ -69,7 +69,7 @@ def _pays(conv: Node, policy: Policy) -> bool:
     """Only the half products of O1 and O2 skip the zeros between pixels. XLA's own gradient is very slow."""
     is_half = policy.level != Level.O3 and conv.params["precision"] is None and not policy.keep_f32
     has_forms = policy.dtype == jnp.bfloat16 or not devices.on_cpu()
-    off_a_mesh = all(v.aval.sharding.mesh.empty for v in conv.inputs)
+    off_a_mesh = is_local(*(v.aval for v in conv.inputs))
     large = conv.output.size * contraction(conv) >= _SMALLEST
     return is_half and conv.name not in policy.lists.block and has_forms and off_a_mesh and large
 
