@@ -46,6 +46,11 @@ def _polynomial(coefficients: Sequence[float], x: Array) -> Array:
     return functools.reduce(lambda total, c: total * x + c, rest, jnp.full_like(x, first))
 
 
+def _reciprocal_of_positive(x: Array) -> Array:
+    """Mosaic's division is correctly rounded, which takes a dozen instructions and a branch."""
+    return jnp.square(lax.rsqrt(x))
+
+
 def _log1p(x: Array) -> Array:
     """Near zero it is the series of 2·atanh(s)."""
     s = x / (2 + x)
@@ -61,7 +66,7 @@ def _expm1(x: Array) -> Array:
 
 def _erfc(x: Array) -> Array:
     """1 - erf(x) would lose the tail."""
-    t = 2 / (2 + jnp.abs(x))
+    t = _reciprocal_of_positive(1 + 0.5 * jnp.abs(x))
     tail = t * _polynomial(_ERFC, t) * jnp.exp(-x * x)
     return jnp.where(x < 0, 2 - tail, tail)
 
@@ -77,6 +82,7 @@ SPELLINGS: dict[str, Callable[..., Array]] = {
     "integer_pow": _integer_pow,
     "log1p": _log1p,
     "expm1": _expm1,
+    "sigmoid": lambda x: _reciprocal_of_positive(1 + jnp.exp(-x)),
     "erf": _erf,
     "erfc": _erfc,
     "neg": lambda x: x * -1,  # On jax 0.10 Mosaic computes 0 - x, which never gives -0.
