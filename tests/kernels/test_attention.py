@@ -9,9 +9,12 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ampjax import amp, amp_jit
+from ampjax.core import compat
 from ampjax.kernels.attention import AttentionGradients
 from tests.kernels.harness import InterpretGPUParams, arrays, assert_close, cuda_text, with_gradients
 from tests.support import rel_error
+
+pytestmark = pytest.mark.skipif(not compat.SWIZZLES_WITHOUT_TILES, reason="this JAX has no such kernel")
 
 KERNEL = "ampjax_attention"
 
@@ -24,7 +27,6 @@ def attend(**options):
     return with_gradients(functools.partial(jax.nn.dot_product_attention, **options))
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="this JAX's interpreter lacks what it needs")
 @pytest.mark.parametrize(("shape", "causal"), [("2,70,2,64", False), ("1,270,1,64", True)])
 def test_interpreted(shape, causal):
     q, k, v, g = (x.astype(jnp.bfloat16).astype(jnp.float32) for x in operands(shape, 4))

@@ -74,6 +74,17 @@ CUDNN_ATTENTION_DEFAULTS = {} if jax.__version_info__ < (0, 12) else {"score_mod
 # Before 0.11, Mosaic's `load` needs an index.
 WHOLE_REF: dict[str, Any] = {"idx": ()} if jax.__version_info__ < (0, 11) else {}
 
+# Whether Mosaic can copy into shared memory that is swizzled and not tiled.
+SWIZZLES_WITHOUT_TILES = jax.__version_info__ >= (0, 11, 2)
+
+
+def ref_union(*refs: Any) -> Any:
+    from jax.experimental import pallas  # Slow to import.
+    from jax.experimental.pallas import mosaic_gpu
+
+    home: Any = mosaic_gpu if jax.__version_info__ < (0, 12) else pallas
+    return home.RefUnion(*refs)
+
 
 def has_ragged_kernel() -> bool:
     """Whether the user asked for JAX's own kernel for `ragged_dot`. 0.12 has no such flag."""

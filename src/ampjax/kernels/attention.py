@@ -62,7 +62,7 @@ class AttentionGradients:
             body,
             out_type=[jax.ShapeDtypeStruct(operands[0].shape, q.dtype)] * 3,
             scratch_types={
-                "tiles": tiled if self.interpret else plgpu.RefUnion(tiled, untiled),
+                "tiles": tiled if self.interpret else compat.ref_union(tiled, untiled),
                 "rows": plgpu.SMEM(((_HELD + 1) * 2 * _SIDE,), jnp.float32),
                 "loaded": plgpu.Barrier(num_arrivals=3, num_barriers=_HELD + 1),
             },
