@@ -81,3 +81,15 @@ def test_a_partitioned_program_keeps_cudnn(with_cudnn):
     mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,), devices=jax.devices()[:2])
     args = jax.device_put(operands("2,128,2,64"), NamedSharding(mesh, P("data")))
     assert KERNEL not in cuda_text(amp(attend(), level="O2", fuse=True), *args)
+
+
+@pytest.mark.parametrize("setting", [jax.enable_x64, jax.check_tracer_leaks])
+def test_under_a_flag(with_cudnn, setting):
+    with setting(True):
+        assert KERNEL in cuda_text(
+            amp(attend(is_causal=True), level="O2", fuse=True), *operands("2,128,2,64")
+        )
+
+
+def test_no_examples(with_cudnn):
+    assert KERNEL not in cuda_text(jax.vmap(amp(attend(), level="O2", fuse=True)), *operands("0,2,128,2,64"))

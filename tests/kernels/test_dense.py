@@ -93,3 +93,12 @@ def test_a_derivative_from_outside_repeats_no_matmul():
     assert rel_error(exactly(fused, *args), exactly(plain, *args)) < 0.02
     counts = [jax.jit(fn).lower(*args).compile().as_text().count(" dot(") for fn in (fused, plain)]
     assert counts[0] == counts[1] > 0
+
+
+def test_a_sine_stays_out_of_the_matmul():
+    assert not epilogues(jax.grad(loss(lambda x, w, _, bias: jnp.sin(x @ w + bias) * bias)), *operands())
+
+
+def test_under_the_leak_checker():
+    with jax.checking_leaks():
+        assert "ampjax_epilogue" in cuda_text(amp(loss(gelu), level="O2", fuse=True), *operands())

@@ -196,4 +196,4 @@ class _Block:
 
 
 def _slot(step: Array) -> Array:
-    return lax.rem(step, np.int32(_STAGES))
+    return lax.rem(step.astype(jnp.int32), np.int32(_STAGES))

@@ -100,8 +100,8 @@ class Dense:
 
     @property
     def _may_approximate(self) -> bool:
-        """The hardware's exp and tanh are finer than bfloat16. Its sine and logarithm are not everywhere."""
-        return {"sin", "cos", "log", "log1p"}.isdisjoint(step.name for step in self.formula.steps)
+        """The hardware's exp and tanh are finer than bfloat16. Its logarithm is not, near 1."""
+        return {"log", "log1p"}.isdisjoint(step.name for step in self.formula.steps)
 
 
 @dataclasses.dataclass

@@ -18,7 +18,7 @@ from ampjax.operations import TensorDescriptor
 # An entry needs `pytest -m gpu` to pass, and `python -m benchmarks.kernels` to show a win, on a GPU.
 EARNED: dict[Kind, int] = {}
 
-_MAX_ELEMENTS = 2**31 - 1  # Indices are 32-bit.
+MAX_ELEMENTS = 2**31 - 1  # Indices are 32-bit.
 
 
 def may_use_kernels(fuse: str | bool) -> bool:
@@ -50,7 +50,7 @@ def stored_dtype(dtype: Any) -> Any:
 
 def check_tensors(tensors: Sequence[TensorDescriptor]) -> None:
     for tensor in tensors:
-        if not 0 < tensor.size <= _MAX_ELEMENTS:
+        if not 0 < tensor.size <= MAX_ELEMENTS:
             raise Declined(
                 f"an array of shape {tensor.dims} is {'too large to index' if tensor.size else 'empty'}"
             )

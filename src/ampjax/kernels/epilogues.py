@@ -11,7 +11,7 @@ from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.kernels.group import Group
 from ampjax.kernels.projections import as_product, half_product
 from ampjax.kernels.swapping import graph_of, replace
-from ampjax.kernels.vocabulary import FLOATS
+from ampjax.kernels.vocabulary import FLOATS, flatten
 
 TILE, STEP = 128, 64  # The result's sides are multiples of the first, and the contraction of the second.
 MOST_ARRAYS = 4  # That the group reads beside the result, and that it writes: shared memory stages them.
@@ -59,6 +59,8 @@ def _can_follow(found: Epilogue) -> bool:
         and all(value.dtype.name in FLOATS for value, _ in others)
         and all(member.side == tuple(rows) for member in group.sides.values())
         and max(len(read), len(written)) <= MOST_ARRAYS
+        # Each is hundreds of instructions for every register, and takes many seconds to compile.
+        and {"sin", "cos"}.isdisjoint(node.name for node in flatten(group.graph()).nodes)
     )
 
 

@@ -15,7 +15,7 @@ from ampjax.core.graph import is_local
 from ampjax.kernels import dispatch
 from ampjax.kernels.group import Kind
 from ampjax.ops import attention_kernels as cudnn
-from ampjax.ops.kernel_call import is_unpartitioned
+from ampjax.ops.kernel_call import is_unpartitioned, lower_with_pallas
 
 
 def backward(
@@ -38,6 +38,7 @@ def _has_kernel(flags: cudnn.Flags, arrays: Sequence[jax.Array], fuse: str | boo
         compat.SWIZZLES_WITHOUT_TILES
         and is_local(*avals)
         and {(x.shape, x.dtype) for x in arrays} == {((*q.shape[:3], 64), jnp.dtype(jnp.bfloat16))}
+        and 0 < q.size <= dispatch.MAX_ELEMENTS
         and flags.window is None
         and flags.scale > 0
         and dispatch.is_hopper()
@@ -53,7 +54,7 @@ def _lower(context: Any, *args: Any, flags: cudnn.Flags) -> Any:
 
         return AttentionGradients(flags.scale, flags.causal)(*arrays)
 
-    return mlir.lower_fun(run)(context, *args)
+    return lower_with_pallas(run, context, *args)
 
 
 # Only on lowering is it known whether XLA will partition the program.

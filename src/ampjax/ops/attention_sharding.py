@@ -29,6 +29,7 @@ def partitioned(
     "." any other. The kernel gets the last three whole.
     """
     (batch, queries, heads, _), (_, keys, key_heads, _) = args[0].shape, args[1].shape
+    given = len(args)  # The program keeps `partition`, which must hold no tracer.
     sizes = {"b": batch, "n": heads, "k": key_heads, "t": queries, "s": keys}
     shapes = [x.shape for x in (*args, *jax.eval_shape(kernel, *args))]
     # An axis of size 1 is broadcast, and so stays whole.
@@ -68,7 +69,7 @@ def partitioned(
             own = lax.axis_index(by_head) // (parts // key_heads) if picks else 0
             k, v = (lax.dynamic_slice_in_dim(x, own, 1, 2) if picks else x for x in (k, v))
             found = list(kernel(q, k, v, *others))
-            for i, role in enumerate(every[len(args) :]):
+            for i, role in enumerate(every[given:]):
                 x, shared = (
                     found[i],
                     [over.get(letter) for letter in "bn" if letter in results[i] and letter not in role],
@@ -80,15 +81,13 @@ def partitioned(
                 found[i] = x
             return found
 
-        return mesh, on_shards, shardings[len(args) :], tuple(shardings[: len(args)])
+        return mesh, on_shards, shardings[given:], tuple(shardings[:given])
 
     numbers = itertools.count()
     factors = {"b": "b", "n": "n", "k": "n" if heads == key_heads else "k", "t": "t", "s": "s"}
     named = [" ".join(factors.get(letter) or f"x{next(numbers)}" for letter in role) for role in every]
     run = custom_partitioning(lambda *shards: list(kernel(*shards)))
-    run.def_partition(
-        partition, sharding_rule=f"{', '.join(named[: len(args)])} -> {', '.join(named[len(args) :])}"
-    )
+    run.def_partition(partition, sharding_rule=f"{', '.join(named[:given])} -> {', '.join(named[given:])}")
     return run(*args)
 
 

@@ -67,7 +67,12 @@ def is_unpartitioned(context: Any) -> bool:
 
 def _lower_for_cuda(context: Any, *args: Any, **params: Any) -> Any:
     run = _with_kernels if is_unpartitioned(context) and params["fuse"] else inlining.run
-    return mlir.lower_fun(run, multiple_results=True)(context, *args, **params)
+    return lower_with_pallas(run, context, *args, **params)
+
+
+def lower_with_pallas(fn: Any, context: Any, *args: Any, **params: Any) -> Any:
+    with jax.check_tracer_leaks(False):  # No Pallas kernel passes that check.
+        return mlir.lower_fun(fn)(context, *args, **params)
 
 
 def _jvp(args: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[list[Any], list[Any]]:
