@@ -4,7 +4,6 @@ import os
 import platform
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
 
 import jax
 
@@ -12,10 +11,8 @@ from ampjax.tuning.timer import Timing, time_interleaved
 
 __all__ = ["Timing", "hardware", "table", "temporary_bytes", "time_interleaved", "timed"]
 
-T = TypeVar("T")
 
-
-def timed(action: Callable[[], T]) -> tuple[T, float]:
+def timed[T](action: Callable[[], T]) -> tuple[T, float]:
     """The result of `action`, and the seconds that it took."""
     start = time.perf_counter()
     return action(), time.perf_counter() - start

@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import nnx
 from jax import Array
 
 from benchmarks.convnets import ConvNeXt, MobileNetV2, UNet
 from benchmarks.models import Decoder, ResNet, ViT
 from benchmarks.recurrent import Recurrent
+from benchmarks.scanned import Model
 from benchmarks.transformers import PADDING, Encoder, GroupedDecoder, SortedExperts, grouped_attention
 
 Tree = Any
@@ -139,7 +141,7 @@ class Denoising(Workload):
 
 @dataclass(frozen=True)
 class Scanned:
-    """The settings of an NNX model. NNX is imported late, since it does not support every JAX."""
+    """The settings of an NNX model."""
 
     vocabulary: int
     width: int
@@ -153,13 +155,9 @@ class Scanned:
     clone = replace
 
     def init(self, key: Array, _: Array) -> Tree:
-        from benchmarks.scanned import Model, nnx
-
         return {"params": nnx.state(Model(self, key))}
 
     def apply(self, variables: Tree, tokens: Array, mutable: str) -> tuple[Array, Tree]:
-        from benchmarks.scanned import Model, nnx
-
         graph = nnx.graphdef(nnx.eval_shape(lambda: Model(self, jax.random.key(0))))
         return nnx.merge(graph, variables["params"])(tokens), {mutable: {}}
 

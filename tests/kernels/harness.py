@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # Public from jax 0.11.
+from jax.experimental.pallas.mosaic_gpu import InterpretGPUParams
 
 from ampjax.core import tracing, walker
 from ampjax.kernels import launch

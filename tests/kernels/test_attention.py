@@ -9,12 +9,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from ampjax import amp, amp_jit
-from ampjax.core import compat
 from ampjax.kernels.attention import AttentionGradients
 from tests.kernels.harness import InterpretGPUParams, arrays, assert_close, cuda_text, with_gradients
 from tests.support import rel_error
-
-pytestmark = pytest.mark.skipif(not compat.SWIZZLES_WITHOUT_TILES, reason="this JAX has no such kernel")
 
 KERNEL = "ampjax_attention"
 

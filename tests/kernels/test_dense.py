@@ -54,8 +54,6 @@ def test_equals_the_plain_version(activation, count, backend, monkeypatch):
     assert len(epilogues(fn, *args)) == count
     fused, plain = (amp(fn, level="O2", fuse=fuse) for fuse in (True, False))
     assert "ampjax_epilogue" in cuda_text(fused, *args)
-    if backend == "interpreted" and jax.__version_info__ < (0, 11):
-        pytest.skip("this JAX's interpreter hangs on the kernel's barriers")
     assert rel_error(run(backend, fused, *args), exactly(plain, *args)) < 0.02
 
 

@@ -42,7 +42,7 @@ def test_equinox_layers(batched):
 
 
 def test_nnx_state_is_updated():
-    nnx = pytest.importorskip("flax.nnx", exc_type=(ImportError, AttributeError, TypeError))
+    nnx = pytest.importorskip("flax.nnx")
 
     def build():
         return nnx.Sequential(nnx.Conv(10, 5, (3, 3), rngs=nnx.Rngs(0)), nnx.BatchNorm(5, rngs=nnx.Rngs(0)))

@@ -1,4 +1,4 @@
-"""What differs between the supported versions of JAX."""
+"""What JAX keeps private, and what differs between its supported versions."""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -6,26 +6,11 @@ from typing import Any
 
 import jax
 
-# As `jax.jit`'s `inline`, this leaves no call in a jaxpr. From 0.11, True inlines only on lowering.
-INLINE_WHILE_TRACING: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
-
-
-def split_consts(jaxpr: Any) -> tuple[Any, list[Any]]:
-    """The open jaxpr and its constants. Before 0.11, only a `ClosedJaxpr` holds constants."""
-    return (jaxpr.jaxpr, list(jaxpr.consts)) if hasattr(jaxpr, "consts") else (jaxpr, [])
-
 
 def scan_counts(params: Mapping[str, Any]) -> tuple[int, int]:
-    """How many operands of a scan are constants, and how many are carried. 0.11 made them a tree."""
-    if "num_consts" in params:
-        return params["num_consts"], params["num_carry"]
+    """How many operands of a scan are constants, and how many are carried."""
     consts, carry, _ = params["ft_in"].unpack()
     return len(consts), len(carry)
-
-
-def must_stay_a_call(jit_params: Mapping[str, Any]) -> bool:
-    """Whether the user told XLA when to inline a `jit`. `inline` is a bool before 0.11."""
-    return getattr(jit_params["inline"], "name", "").startswith("XLA")
 
 
 def is_annotated(context: Any) -> bool:
@@ -58,8 +43,8 @@ def check_through(primitive: Any) -> None:
 
     def rule(*args: Any, **params: Any) -> tuple[Any, Any]:
         first = len(args) - len(params["jaxpr"].in_avals)
-        *context, error, enabled = args[:first]  # There is a context from 0.11.
-        error, _ = checkify.checkify_jaxpr(*context, params["jaxpr"], enabled, error, *args[first:])
+        context, error, enabled = args[:first]
+        error, _ = checkify.checkify_jaxpr(context, params["jaxpr"], enabled, error, *args[first:])
         return error, primitive.bind(*args[first:], **params)
 
     checkify.error_checks[primitive] = rule
@@ -70,12 +55,6 @@ SCAN_HOISTS_INVARIANTS = jax.__version_info__ < (0, 12)
 
 # The parameters that JAX's cuDNN attention primitives gained in 0.12.
 CUDNN_ATTENTION_DEFAULTS = {} if jax.__version_info__ < (0, 12) else {"score_mod": None}
-
-# Before 0.11, Mosaic's `load` needs an index.
-WHOLE_REF: dict[str, Any] = {"idx": ()} if jax.__version_info__ < (0, 11) else {}
-
-# Whether Mosaic can copy into shared memory that is swizzled and not tiled.
-SWIZZLES_WITHOUT_TILES = jax.__version_info__ >= (0, 11, 2)
 
 
 def ref_union(*refs: Any) -> Any:
@@ -89,8 +68,3 @@ def ref_union(*refs: Any) -> Any:
 def has_ragged_kernel() -> bool:
     """Whether the user asked for JAX's own kernel for `ragged_dot`. 0.12 has no such flag."""
     return getattr(jax.config, "jax_ragged_dot_use_gpu_pallas_triton_lowering", False)
-
-
-def opaque_index(index: jax.Array) -> jax.Array:
-    """A scalar in a Mosaic kernel, hidden from LLVM's analyses. 0.10 cannot hide one."""
-    return jax.lax.optimization_barrier(index) if jax.__version_info__ >= (0, 11) else index

@@ -58,7 +58,7 @@ def trace(fn: Callable[..., Any], *args: Any) -> tuple[Graph, Any]:
 
 def from_jaxpr(jaxpr: Any, library_call: Origin | None = None) -> Graph:
     """The graph of a jaxpr, with plain calls inlined."""
-    inputs = [Value(v.aval) for v in compat.split_consts(jaxpr)[0].invars]
+    inputs = [Value(v.aval) for v in jaxpr.invars]
     nodes: list[Node] = []
     return Graph(inputs, nodes, _inline(jaxpr, inputs, nodes, None, library_call))
 
@@ -92,11 +92,10 @@ def _trace_at(fn: Callable[..., Any], inputs: Sequence[Value], origin: Origin) -
 
 
 def _inline(
-    closed: Any, args: Sequence[Value], nodes: list[Node], call: Origin | None, library_call: Origin | None
+    jaxpr: Any, args: Sequence[Value], nodes: list[Node], call: Origin | None, library_call: Origin | None
 ) -> list[Value]:
-    jaxpr, consts = compat.split_consts(closed)
     env = dict(zip(jaxpr.invars, args, strict=True))
-    env.update((v, Value(v.aval, const=c)) for v, c in zip(jaxpr.constvars, consts, strict=True))
+    env.update((v, Value(v.aval, const=c)) for v, c in zip(jaxpr.constvars, jaxpr.consts, strict=True))
 
     def read(atom: Any) -> Value:
         return Value(atom.aval, const=atom.val) if isinstance(atom, Literal) else env[atom]
@@ -143,7 +142,7 @@ def _plain_call(eqn: Any) -> Any:
     params = eqn.params
     if eqn.primitive.name in ("closed_call", "eval_jaxpr"):
         return params["call_jaxpr"] if "call_jaxpr" in params else params["jaxpr"]
-    if eqn.primitive.name != "jit" or compat.must_stay_a_call(params):
+    if eqn.primitive.name != "jit" or params["inline"].name.startswith("XLA"):  # The user chose when.
         return None
     shardings = (*params["in_shardings"], *params["out_shardings"])
     placed = any(isinstance(s, jax.sharding.Sharding) for s in shardings)
@@ -152,4 +151,4 @@ def _plain_call(eqn: Any) -> Any:
 
 
 def _is_from_jax(jaxpr: Any) -> bool:
-    return (compat.split_consts(jaxpr)[0].debug_info.func_filename or "").startswith(_JAX)
+    return (jaxpr.debug_info.func_filename or "").startswith(_JAX)

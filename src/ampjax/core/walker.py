@@ -10,7 +10,6 @@ import jax
 from jax import lax
 from jax.extend import linear_util, source_info_util
 
-from ampjax.core import compat
 from ampjax.core.graph import CallPrimitive, Graph, Macro, Node, Value
 from ampjax.core.tracing import trace
 
@@ -90,11 +89,11 @@ def _cond(node: Node, args: list[Any], *runs: Callable[..., Any]) -> Sequence[An
 
 
 def _remat(node: Node, args: list[Any], run: Callable[..., Any]) -> Sequence[Any]:
-    jaxpr, consts = compat.split_consts(_retrace(run, node.bodies[0]))
-    prevent_cse = node.params["prevent_cse"]
+    jaxpr = _retrace(run, node.bodies[0])
+    consts, prevent_cse = list(jaxpr.consts), node.params["prevent_cse"]
     if consts:  # The body of a remat can hold none, so they become operands.
         with_consts = jax.make_jaxpr(functools.partial(jax.core.eval_jaxpr, jaxpr))
-        jaxpr, _ = compat.split_consts(with_consts(consts, *(v.aval for v in node.bodies[0].inputs)))
+        jaxpr = with_consts(consts, *(v.aval for v in node.bodies[0].inputs))
         if isinstance(prevent_cse, tuple):
             prevent_cse = (False,) * len(consts) + prevent_cse
     return _bind(node, [*consts, *args], jaxpr=jaxpr, prevent_cse=prevent_cse)

@@ -105,7 +105,7 @@ class _Block:
             [((q, g), (k, v), self.gradients[:1]), ((k, v), (q, g), self.gradients[1:])]
         ):
             # Without a branch between them, the sweeps share masks, in registers that a third block needs.
-            pl.when(compat.opaque_index(index + i) >= 0)(functools.partial(self._sweep, *refs))
+            pl.when(lax.optimization_barrier(index + i) >= 0)(functools.partial(self._sweep, *refs))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
     def _sweep(self, held: Sequence[Any], streamed: Sequence[Any], targets: Sequence[Any]) -> None:

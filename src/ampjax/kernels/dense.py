@@ -19,7 +19,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ampjax.core import compat, devices
+from ampjax.core import devices
 from ampjax.kernels.epilogues import MOST_ARRAYS, STEP, TILE, Epilogue
 from ampjax.kernels.formula import Formula
 from ampjax.kernels.matmul import SWIZZLED
@@ -245,7 +245,7 @@ class _Block:
 
 
 def _load_across_columns(ref: Any) -> Array:
-    return plgpu.load(ref, **compat.WHOLE_REF, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+    return plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
 
 
 def _div(x: Array, y: int) -> Array:

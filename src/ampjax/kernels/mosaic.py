@@ -15,7 +15,6 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from ampjax.core import compat
 from ampjax.kernels.dispatch import stored_dtype
 from ampjax.kernels.formula import Formula, Result
 from ampjax.kernels.group import Axes
@@ -152,7 +151,7 @@ class Kernel:
                 return None, sweep(step, fetch(step), totals)
             ahead = fetch(lax.min(step + 1, stop - 1))
             # Without a branch in between, ptxas saves registers by moving those loads to the end of the step.
-            always = compat.opaque_index(step) >= 0
+            always = lax.optimization_barrier(step) >= 0
             return ahead, lax.cond(always, lambda: sweep(step, fetched, totals), lambda: totals)
 
         empty = {i: self._as_tile(jnp.float32(side.start)) for i, side in sides.items()}
@@ -163,14 +162,14 @@ class Kernel:
     def _as_tile(self, x: Array) -> Array:
         tiling = self.tiling
         x = jnp.broadcast_to(x, (tiling.tile,))
-        if self.interpret:  # It has no registers to lay out, and on jax 0.10 no rule for the cast.
+        if self.interpret:  # It has no registers to lay out.
             return x
         return plgpu.layout_cast(x, plgpu.Layout.WG_STRIDED((tiling.tile,), vec_size=tiling.vector))
 
 
 def _aligned(offset: Array, vector: int) -> Array:
     """Unless LLVM can prove an access aligned, it moves single elements. It looks only a few steps back."""
-    return compat.opaque_index(offset) & -vector
+    return lax.optimization_barrier(offset) & -vector
 
 
 def _stacks(keys: Iterable[Hashable]) -> list[list[int]]:

@@ -85,7 +85,6 @@ SPELLINGS: dict[str, Callable[..., Array]] = {
     "sigmoid": lambda x: _reciprocal_of_positive(1 + jnp.exp(-x)),
     "erf": _erf,
     "erfc": _erfc,
-    "neg": lambda x: x * -1,  # On jax 0.10 Mosaic computes 0 - x, which never gives -0.
     "sqrt": lambda x: jnp.where((x == 0) | (x == jnp.inf), x, x * lax.rsqrt(x)),
     "sign": lambda x: jnp.where(x > 0, 1, jnp.where(x < 0, -1, x)),
     "is_finite": lambda x: jnp.abs(x) < jnp.inf,

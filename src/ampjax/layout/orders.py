@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from jax.sharding import NamedSharding
 
-T = TypeVar("T")
 Order = tuple[int, ...]
 
 
@@ -19,7 +18,7 @@ def is_as_written(order: Order) -> bool:
     return order == as_written(len(order))
 
 
-def permute(items: Sequence[T], order: Order) -> tuple[T, ...]:
+def permute[T](items: Sequence[T], order: Order) -> tuple[T, ...]:
     return tuple(items[axis] for axis in order)
 
 

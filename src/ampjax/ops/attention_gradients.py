@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from ampjax.core import compat
 from ampjax.core.graph import is_local
 from ampjax.kernels import dispatch
 from ampjax.kernels.group import Kind
@@ -35,8 +34,7 @@ def backward(
 def _has_kernel(flags: cudnn.Flags, arrays: Sequence[jax.Array], fuse: str | bool) -> bool:
     q, avals = arrays[0], list(map(jax.typeof, arrays))
     return (
-        compat.SWIZZLES_WITHOUT_TILES
-        and is_local(*avals)
+        is_local(*avals)
         and {(x.shape, x.dtype) for x in arrays} == {((*q.shape[:3], 64), jnp.dtype(jnp.bfloat16))}
         and 0 < q.size <= dispatch.MAX_ELEMENTS
         and flags.window is None

@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters import partial_eval as pe
 
-from ampjax.core import compat, inlining, tracing, walker
+from ampjax.core import inlining, tracing, walker
 from ampjax.core.graph import CallPrimitive, Graph, Node
 from ampjax.kernels import backward, launch
 from ampjax.kernels.projections import as_product
@@ -41,9 +41,8 @@ def _bind(fn: Any, args: Sequence[Any], **params: Any) -> list[Any]:
 
 
 def _pruned(jaxpr: Any, used_outputs: Sequence[bool]) -> tuple[Any, list[bool]]:
-    body, consts = compat.split_consts(jaxpr)
-    body, used_inputs = pe.dce_jaxpr(body, used_outputs)
-    return ClosedJaxpr(body, consts), used_inputs
+    body, used_inputs = pe.dce_jaxpr(jaxpr, used_outputs)
+    return ClosedJaxpr(body, list(jaxpr.consts)), used_inputs
 
 
 def _with_kernels(*args: Any, jaxpr: Any, fuse: str | bool) -> list[Any]:

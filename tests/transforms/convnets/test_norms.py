@@ -272,7 +272,7 @@ def linen():
 
 
 def nnx():
-    nnx = pytest.importorskip("flax.nnx", exc_type=Exception)
+    nnx = pytest.importorskip("flax.nnx")
     r = {"rngs": nnx.Rngs(0)}
     model = nnx.Sequential(
         nnx.Conv(8, WIDE, (1, 1), **r),

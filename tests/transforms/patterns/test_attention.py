@@ -137,7 +137,7 @@ def linen(dropout=0.0, **options):
 
 
 def nnx(q, k, v):
-    module = pytest.importorskip("flax.nnx", exc_type=ImportError)
+    module = pytest.importorskip("flax.nnx")
     return module.dot_product_attention(q, k, v, mask=jnp.broadcast_to(causal(), (B, 1, T, T)))
 
 

@@ -17,7 +17,7 @@ from jax.extend.core import jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir, xla
 from jax.interpreters import partial_eval as pe
 
-from ampjax.core import compat, tracing, walker
+from ampjax.core import tracing, walker
 from ampjax.core.graph import CallPrimitive
 from ampjax.core.primitives import ATTRIBUTED_OP, MOVES, names
 from ampjax.ops.attributed import schedules
@@ -31,7 +31,7 @@ op_p = CallPrimitive(ATTRIBUTED_OP)
 _VIEWS = MOVES | names("convert_element_type broadcast_in_dim")
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=compat.INLINE_WHILE_TRACING)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), inline=jax.Inline.JAX_EARLY)
 def apply(body: Callable[..., Any], attributes: Attributes, options: tuple[Any, ...], *operands: Any) -> Any:
     """`body(attributes, *options, *operands)` as one equation. An absent operand is None."""
     arrays, tree = jax.tree.flatten([x if x is None else jnp.asarray(x) for x in operands])

@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from ampjax.core import calls, compat
+from ampjax.core import calls
 from ampjax.core.graph import CallPrimitive, Graph, Macro, Node, Value
 from ampjax.core.origin import Origin
 from ampjax.transforms.patterns.rectifiers import is_relu
@@ -277,7 +277,7 @@ def jax_rule(node: Node) -> str | None:
     """Where the rule of a `custom_jvp` is defined, if JAX itself wrote both that and the function."""
     if node.name != "custom_jvp_call" or node.effectful:
         return None
-    function = compat.split_consts(node.params["call_jaxpr"])[0].debug_info.func_filename or ""
+    function = node.params["call_jaxpr"].debug_info.func_filename or ""
     info = node.params["jvp_jaxpr_fun"].debug_info
     rule = info.func_filename or ""
     # `defjvps` hides anyone's rule behind a function of JAX's.

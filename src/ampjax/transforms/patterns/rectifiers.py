@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jax import lax
 
-from ampjax.core import compat
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.origin import Origin
 from ampjax.core.primitives import names
@@ -96,8 +95,7 @@ def is_relu(node: Node) -> bool:
 
 def _sources(params: dict[str, Any]) -> tuple[str, str]:
     """Where the function and the rule of a `custom_jvp` were written."""
-    function, _ = compat.split_consts(params["call_jaxpr"])
-    return function.debug_info.func_src_info, params["jvp_jaxpr_fun"].debug_info.func_src_info
+    return params["call_jaxpr"].debug_info.func_src_info, params["jvp_jaxpr_fun"].debug_info.func_src_info
 
 
 @functools.cache

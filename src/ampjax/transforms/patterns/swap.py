@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.interpreters import ad
 
-from ampjax.core import compat, tracing
+from ampjax.core import tracing
 from ampjax.core.fused import FusedProduct
 from ampjax.core.graph import Macro, Node, Value
 from ampjax.core.keys import key_of
@@ -316,7 +316,7 @@ def _traced_once(traces: dict, run: Any, make_op: Any, static: tuple, *args: Any
     op = make_op(dtype)
     key = run, static, type(op), key_of(vars(op))
     if key not in traces:
-        traces[key] = jax.jit(functools.partial(run, op, *static), inline=compat.INLINE_WHILE_TRACING)
+        traces[key] = jax.jit(functools.partial(run, op, *static), inline=jax.Inline.JAX_EARLY)
     return traces[key](*args)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from ampjax.core import calls, compat
+from ampjax.core import calls
 from ampjax.core.fused import FusedProduct, HalfProduct
 from ampjax.core.graph import Graph, Macro, Node, Value
 from ampjax.core.origin import Origin
@@ -274,4 +274,4 @@ def _retype_params(node: Node, dtype: Any) -> None:
     elif (combiner := node.params.get("update_jaxpr")) is not None:
         scalars = [v.aval.update(dtype=dtype) for v in combiner.invars]
         retraced = jax.make_jaxpr(lambda *args: evaluate(from_jaxpr(combiner), args))(*scalars)
-        node.params = {**node.params, "update_jaxpr": compat.split_consts(retraced)[0]}
+        node.params = {**node.params, "update_jaxpr": retraced}
