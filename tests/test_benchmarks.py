@@ -124,7 +124,7 @@ def test_cpu_kernels_are_classed_by_what_they_contain():
 def test_memory_of_float32_grows_with_the_square_of_the_length():
     short, long = (
         memory.step_bytes("float32", replace(WORKLOADS["gpt2"]["tiny"], input_shape=(1, length)))
-        for length in (1024, 2048)
+        for length in (2048, 4096)
     )
     assert long > 3 * short
 

@@ -71,4 +71,5 @@ def _finish(plan: precision.Plan, context: Context) -> None:
     precision.read_in_place(plan, context.may_skip_roundings)
     late_residuals.apply(plan.program.graph, context.policy)
     recompute.apply(plan.program.graph, context.policy)
+    precision.save_once(plan.program.graph)
     loops.apply(plan.program.graph, context)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ampjax.core import calls, compat
-from ampjax.core.graph import Macro, Node, Value
+from ampjax.core import calls, compat, walker
+from ampjax.core.graph import Graph, Macro, Node, Value
+from ampjax.core.primitives import ATTRIBUTED_OP
 from ampjax.core.tracing import splice
 from ampjax.ops.lent_derivative import with_derivative_of
 
@@ -47,21 +49,30 @@ def cast_before_loop(loop: Node, inside: Value, dtype: Any, nodes: list[Node]) -
     half = calls.add_loop_constant(loop, cast)
     replacement = Node.of(STAND_IN, [half, inside], [inside.aval], body.nodes[0].origin)
     body.substitute({inside: replacement.output})
-    for node in () if compat.SCAN_HOISTS_INVARIANTS else body.nodes:
-        if node.name == "half_product" and replacement.output in node.inputs:
-            position = node.inputs.index(replacement.output)
-            node.primitive = Macro(node.name, functools.partial(_unsaved, node.primitive.fn, position))
-            node.inputs[position] = inside
-            node.inputs.append(half)
     body.nodes.insert(0, replacement)
 
 
-def _unsaved(product: Callable[..., Any], position: int, *args: Any) -> Any:
-    """A product whose backward pass reads the loop's constant again, and not a copy from each step."""
+def save_once(graph: Graph) -> None:
+    """Has backward passes read a loop's cast constant again, where JAX would save a copy from each step."""
+    for node in () if compat.SCAN_HOISTS_INVARIANTS else graph.nodes:
+        for body in node.bodies:
+            save_once(body)
+        sources = {i: v.node for i, v in enumerate(node.inputs) if v.node and v.node.primitive is STAND_IN}
+        if sources and node.name in ("half_product", ATTRIBUTED_OP):
+            run = functools.partial(_unsaved, dataclasses.replace(node, inputs=[]), tuple(sources))
+            wide = [sources[i].inputs[1] if i in sources else v for i, v in enumerate(node.inputs)]
+            node.inputs = wide + [source.inputs[0] for source in sources.values()]
+            node.primitive, node.params, node.bodies = Macro(node.name, run), {}, []
 
+
+def _unsaved(reader: Node, positions: tuple[int, ...], *args: Any) -> Any:
     def run(*args: Any) -> Any:
-        *operands, half = args
-        operands[position] = stand_in(half, operands[position])
-        return product(*operands)
+        operands = list(args[: -len(positions)])
+        for position, half in zip(positions, args[len(operands) :], strict=True):
+            operands[position] = stand_in(half, operands[position])
+        return walker.bind(reader, operands)
 
-    return jax.checkpoint(run, prevent_cse=False)(*args)
+    def is_saved(primitive: Any, *_: Any, **__: Any) -> bool:
+        return primitive.name == ATTRIBUTED_OP
+
+    return jax.checkpoint(run, prevent_cse=False, policy=is_saved)(*args)
