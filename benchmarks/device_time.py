@@ -66,7 +66,7 @@ def _instruction_classes(hlo: str) -> dict[str, str]:
     computations: dict[str, str] = {}
     # HLO lists a computation before its callers.
     for computation, body in re.findall(r"^(?:ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", hlo, re.M | re.S):
-        for name, opcode, rest in re.findall(r"^ +(?:ROOT )?%(\S+) = .*? ([a-z-]+)\((.*)", body, re.M):
+        for name, opcode, rest in re.findall(r"^ +(?:ROOT )?%(\S+) = .*? ([a-z][a-z\d-]*)\((.*)", body, re.M):
             if opcode in ("while", "conditional", "call"):
                 continue
             callee = re.search(r"calls=%([\w.-]+)", rest)

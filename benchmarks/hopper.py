@@ -1,4 +1,7 @@
-"""Compiles for an H100 on a machine with no GPU. It needs the `cuda` extra and `JAX_PLATFORMS=cpu`."""
+"""Compiles for an H100 on a machine with no GPU. It needs the `cuda` extra and `JAX_PLATFORMS=cpu`.
+
+Convolutions and attention also need jax 0.11: later ones ask NVIDIA's driver for cuDNN's plans.
+"""
 
 import contextlib
 import functools

@@ -99,7 +99,7 @@ def _parse(hlo: str) -> dict[str, list[Instruction]]:
     computations = {}
     for entry, computation, body in re.findall(r"^(ENTRY )?%(\S+) [^\n]*\{\n(.*?)^\}", hlo, re.M | re.S):
         ops: dict[str, Instruction] = {}
-        lines = re.findall(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z-]+)\((.*?)\)(.*)", body, re.M)
+        lines = re.findall(r"^ +(?:ROOT )?%(\S+) = (.*?) ([a-z][a-z\d-]*)\((.*?)\)(.*)", body, re.M)
         for name, results, opcode, operands, attributes in lines:
             arrays = [
                 Array(dtype, tuple(map(int, filter(None, dims.split(",")))))

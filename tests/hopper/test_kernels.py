@@ -88,7 +88,7 @@ def step(norm, activation, position="inside", layers=LAYERS, **options):
 )
 def test_norms_and_activations_take_one_pass_each_way(norm, activation, position):
     found = kernels(*step(norm, activation, position))
-    large = [k for k in found if k.kind == "other" and k.bytes > ACTIVATION]
+    large = [k for k in found if (k.kind == "other" and k.bytes > ACTIVATION) or "epilogue" in k.source]
     assert len(generated(large)) == 4 * LAYERS + 2
     # A derivative taken from outside sums the first norm's cotangent and the stream's by itself.
     assert len(large) == len(generated(large)) + (position == "outside")

@@ -110,7 +110,7 @@ def _inline(
             node = _node(eqn, inputs, origin, library_call)
             nodes.append(node)
             outputs = node.outputs
-        elif library_call or _is_from_jax(body):
+        elif library_call or is_from_jax(body):
             outputs = _inline(body, inputs, nodes, origin, origin)
         else:
             if eqn.primitive.name == "jit":
@@ -128,7 +128,7 @@ def _node(eqn: Any, inputs: list[Value], origin: Origin, library_call: Origin | 
     own = isinstance(eqn.primitive, CallPrimitive)
     for key in ("jaxpr",) if own else _BODIES.get(name, ()):
         for body in eqn.params[key] if name == "cond" else [eqn.params[key]]:
-            hidden = library_call or own or (name.startswith("custom_") and _is_from_jax(body))
+            hidden = library_call or own or (name.startswith("custom_") and is_from_jax(body))
             node.bodies.append(from_jaxpr(body, origin if hidden else None))
     if name == "scan":
         consts, carry = compat.scan_counts(eqn.params)
@@ -150,5 +150,5 @@ def _plain_call(eqn: Any) -> Any:
     return None if placed or laid_out or params["compiler_options_kvs"] else params["jaxpr"]
 
 
-def _is_from_jax(jaxpr: Any) -> bool:
+def is_from_jax(jaxpr: Any) -> bool:
     return (jaxpr.debug_info.func_filename or "").startswith(_JAX)

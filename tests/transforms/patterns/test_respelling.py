@@ -1,4 +1,4 @@
-"""Attention as Hugging Face's BERT and T5 write it."""
+"""Attention as Hugging Face's BERT and T5 write it, and the derivative of erf as JAX does."""
 
 import jax
 import jax.numpy as jnp
@@ -64,3 +64,10 @@ def test_an_einsum_that_only_scales(spelling):
     args = normal(*([sizes[axis] for axis in operand] for operand in spelling.split("->")[0].split(",")))
     step = with_gradients(lambda *args: jnp.einsum(spelling, *args))
     assert_close(quickly(amp(step, level="O2"))(*args), quickly(step)(*args))
+
+
+@pytest.mark.parametrize("fn", [jax.lax.erf, jax.lax.erfc])
+def test_the_derivative_of_erf_is_a_plain_exponential(fn):
+    grad, x = jax.vmap(jax.grad(fn)), jnp.array([-jnp.inf, -9, -2, 0, 0.3, 5, 1e30, jnp.nan])
+    assert "custom_jvp_call" not in {eqn.primitive.name for eqn in equations(amp(grad, level="O2"), x)}
+    assert jnp.allclose(amp_jit(grad, level="O2")(x), grad(x), rtol=1e-5, atol=0, equal_nan=True)

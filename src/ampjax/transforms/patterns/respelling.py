@@ -1,10 +1,10 @@
-"""Puts two habits of model code into the form that the patterns read. Each keeps its values."""
+"""Puts some habits of model code, and of JAX, into the form that the passes read. Each keeps its values."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from jax import lax
 
 from ampjax.core.graph import Graph, Node, Value
 from ampjax.core.origin import Origin
-from ampjax.core.tracing import splice
+from ampjax.core.tracing import is_from_jax, splice
 from ampjax.policy import Policy
 from ampjax.transforms.patterns.proof import is_float
 from ampjax.transforms.patterns.terms import dot_labels
@@ -26,9 +26,15 @@ def apply(graph: Graph, policy: Policy, outer: Origin | None = None) -> None:
     def may_change(node: Node) -> bool:
         return policy.at(node.origin.within(outer)).fuses
 
-    _multiply_without_dots(graph, {node for node in graph.nodes if _only_scales(node) and may_change(node)})
+    _replace(graph, {node: fn for node in graph.nodes if (fn := _plainer(node)) and may_change(node)})
     if sums := [node for node in graph.nodes if _is_outer_sum(node) and may_change(node)]:
         _unshare(graph, sums)
+
+
+def _plainer(node: Node) -> Callable[..., jax.Array] | None:
+    if _only_scales(node):
+        return functools.partial(_multiply, dot_labels(node), node.output.aval)
+    return _gaussian if _is_split_gaussian(node) else None
 
 
 def _only_scales(node: Node) -> bool:
@@ -39,15 +45,26 @@ def _only_scales(node: Node) -> bool:
     return not summed and any(len(v.shape) == len(batch) for v in node.inputs)
 
 
-def _multiply_without_dots(graph: Graph, dots: set[Node]) -> None:
-    if not dots:
+def _is_split_gaussian(node: Node) -> bool:
+    """Whether it is the derivative of erf in jax 0.12, which splits its operand to gain a last digit."""
+    if node.name != "custom_jvp_call" or [v.dtype for v in node.inputs] != ["float32"]:
+        return False
+    function = node.params["call_jaxpr"]
+    return function.debug_info.func_name == "exp_neg_sq" and is_from_jax(function)
+
+
+def _gaussian(x: jax.Array) -> jax.Array:
+    return lax.exp(-lax.square(x))
+
+
+def _replace(graph: Graph, spellings: Mapping[Node, Callable[..., jax.Array]]) -> None:
+    if not spellings:
         return
     nodes: list[Node] = []
     new: dict[Value, Value] = {}
     for node in graph.nodes:
-        if node in dots:
-            multiply = functools.partial(_multiply, dot_labels(node), node.output.aval)
-            (new[node.output],) = splice(multiply, node.inputs, node.origin, nodes)
+        if node in spellings:
+            (new[node.output],) = splice(spellings[node], node.inputs, node.origin, nodes)
         else:
             nodes.append(node)
     graph.nodes = nodes
