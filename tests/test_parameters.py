@@ -37,6 +37,14 @@ def test_nnx_is_copied_and_keeps_tied_weights():
     assert (half_paths(nnx.state(half)), half_paths(nnx.state(model))) == ({"layers/0/kernel/value"}, set())
 
 
+def test_nnx_parameters_held_in_refs():
+    with nnx.var_defaults(ref=True):
+        model = nnx.Linear(4, 4, rngs=nnx.Rngs(0))
+    half = cast_parameters(model)
+    assert isinstance(half.kernel.get_raw_value(), jax.Ref)
+    assert (half.kernel[...].dtype, model.kernel[...].dtype) == (jnp.bfloat16, jnp.float32)
+
+
 def test_a_weight_out_of_range_and_a_stray_glob_are_named():
     with pytest.raises(ValueError, match="'head/w' holds values up to 1e\\+06"):
         cast_parameters({"head": {"w": jnp.full((2, 2), 1e6)}}, "float16")

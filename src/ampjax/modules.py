@@ -225,7 +225,9 @@ def map_parameters(fn: Callable[[str, Any], Any], tree: Any) -> Any:
         for inner, variable in _nnx().flatten(leaf)[1]:
             if isinstance(variable, _nnx().Param):
                 path = "/".join([_path(keys), *map(str, inner)]).strip("/")
-                variable.set_raw_value(fn(path, variable.get_raw_value()))
+                held = variable.get_raw_value()
+                is_ref = isinstance(held, jax.Ref)
+                variable.set_raw_value(jax.new_ref(fn(path, held[...])) if is_ref else fn(path, held))
         return leaf
 
     return jax.tree.map_with_path(visit, tree, is_leaf=lambda x: _is_nnx(x) or is_equinox_conv(x))

@@ -35,7 +35,7 @@ ELEMENTWISE = (
     | TRANSCENDENTALS
     | names(
         """add add_any sub mul div rem neg abs sign max min clamp select_n floor ceil round
-        tanh logistic one_minus_square fma fmuladd and or xor not is_finite
+        tanh logistic one_minus_square fma fmuladd polynomial and or xor not is_finite
         convert_element_type reduce_precision copy stop_gradient name"""
     )
 )

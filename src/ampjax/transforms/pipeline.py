@@ -14,6 +14,7 @@ from ampjax.layout import choice as layout
 from ampjax.policy import DECIDED
 from ampjax.transforms import convnets, groups, late_residuals, loops, patterns, precision, recompute
 from ampjax.transforms.context import Context
+from ampjax.transforms.loops import invariants
 from ampjax.transforms.patterns import rectifiers
 
 Run = Callable[[Graph, Context, Sequence[Any]], Sequence[Any]]
@@ -38,6 +39,7 @@ def _weakly_typed(x: Any) -> Any:
 @standard_promotion()
 def rewrite(graph: Graph, context: Context) -> None:
     """Patterns see the float32 program. Layout needs each convolution's dtype, and changes the graph."""
+    invariants.hoist(graph, context.policy)
     patterns.apply(graph, context)
     plan = precision.Plan(graph, context)
     plan.warn()

@@ -21,7 +21,7 @@ from ampjax.transforms.precision.program import LARGE, is_inexact
 
 _COPIES = names("convert_element_type broadcast_in_dim broadcast_and_cast")
 # A named value is for the user's own remat policy to find.
-_CHEAP = (ELEMENTWISE | MOVES | REDUCTIONS | _COPIES | {"add_bias"}) - {"name"}
+_CHEAP = (ELEMENTWISE | MOVES | REDUCTIONS | _COPIES | {"add_bias", "bitcast_convert_type"}) - {"name"}
 _COSTLY = (TRANSCENDENTALS | names("tanh logistic")) - names("integer_pow square sqrt rsqrt")
 _LEAVES_RESIDUALS = TRANSCENDENTALS | names("mul div tanh logistic max min abs")
 

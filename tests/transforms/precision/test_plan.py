@@ -33,6 +33,7 @@ def first_form(fn, *args):
         (jax.nn.softplus, HALF),
         (jax.nn.standardize, HALF),
         (jax.nn.softmax, WIDE),
+        (lambda h: jnp.logaddexp(h, h[:, :1]), WIDE),
         (lambda h: h - jax.nn.logsumexp(h, -1, keepdims=True), WIDE),
         (lambda h: jnp.fft.fft(h).real, WIDE),
         (lambda h: jnp.cos(2 * h + 1), FULL),
@@ -187,8 +188,9 @@ def test_a_stream_may_pass_through_norms(norm):
     )
 
 
-def test_the_derivative_of_an_exact_gelu_is_no_softmax():
-    grad = jax.grad(lambda w, x: (jax.nn.gelu(x @ w, approximate=False) @ w).std())
+@pytest.mark.parametrize("activation", [functools.partial(jax.nn.gelu, approximate=False), jax.nn.elu])
+def test_the_derivative_of_an_activation_is_no_softmax(activation):
+    grad = jax.grad(lambda w, x: (activation(x @ w) @ w).std())
     assert first_form(grad, W, X) == HALF
 
 

@@ -80,7 +80,7 @@ class Sensitivity:
         return None
 
     def _needs_wide_operand(self, node: Node) -> str | None:
-        if node.name in _EXPONENTIALS and not (self._is_softplus_tail(node) or self._is_slope_of_erf(node)):
+        if node.name in _EXPONENTIALS and not (self._is_softplus_tail(node) or self._is_slope(node)):
             return "it goes into an exponential, such as a softmax"
         if node.name in _SELECTIONS or node.name == "fft":
             return f"it goes into {node.name}"
@@ -89,18 +89,18 @@ class Sensitivity:
         return None
 
     def _is_softplus_tail(self, exp: Node) -> bool:
-        """exp(-|x|) shrinks faster than the error of x grows."""
-        operand = exp.inputs[0].node
-        return operand is not None and operand.name == "neg" and operand.inputs[0].op == "abs"
-
-    def _is_slope_of_erf(self, exp: Node) -> bool:
-        """The exp(-x²) in the derivative of an exact GELU, which is no more sensitive than the GELU."""
-        square = (
-            exp.inputs[0].node.inputs[0].node if exp.inputs[0].node and exp.inputs[0].op == "neg" else None
-        )
-        if square is None or square.name not in ("square", "integer_pow"):
+        """exp(-|x|) shrinks faster than the error of x grows, unless x is a difference of two activations."""
+        if not (size := _negated(exp)) or size.name != "abs":
             return False
-        return any(node.name in ("erf", "erfc") for node in self._program.users[square.inputs[0]])
+        difference = size.inputs[0].node if size.inputs[0].op == "sub" else None
+        return not (difference and all(v in self._roles.activations for v in difference.inputs))
+
+    def _is_slope(self, exp: Node) -> bool:
+        """The exponential in the derivative of an ELU or an exact GELU is no more sensitive than they are."""
+        square, users = _negated(exp), self._program.users
+        if square and square.name in ("square", "integer_pow"):
+            return any(node.name in ("erf", "erfc") for node in users[square.inputs[0]])
+        return any(node.name == "expm1" for node in users[exp.inputs[0]])
 
     def _is_sum_of_products(self, value: Value, node: Node) -> bool:
         root = self._program.root(value, COPIES)
@@ -143,6 +143,12 @@ class Sensitivity:
                 for node, _ in (pair for body in loop.bodies for pair in body.walk()):
                     inside.update(node.outputs, *(body.inputs for body in node.bodies))
                 yield from self._program.upstream(loop.bodies[0].outputs, passes, inside.__contains__)
+
+
+def _negated(exp: Node) -> Node | None:
+    """What makes the x of exp(-x)."""
+    (operand,) = exp.inputs
+    return operand.node.inputs[0].node if operand.node and operand.op == "neg" else None
 
 
 def _is_over_a_vocabulary(selection: Node) -> bool:
