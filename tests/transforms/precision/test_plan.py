@@ -33,6 +33,7 @@ def first_form(fn, *args):
         (jax.nn.softplus, HALF),
         (jax.nn.standardize, HALF),
         (jax.nn.softmax, WIDE),
+        (lambda h: lax.exp(h) * lax.expm1(h), WIDE),
         (lambda h: jnp.logaddexp(h, h[:, :1]), WIDE),
         (lambda h: h - jax.nn.logsumexp(h, -1, keepdims=True), WIDE),
         (lambda h: jnp.fft.fft(h).real, WIDE),

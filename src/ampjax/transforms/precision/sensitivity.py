@@ -100,7 +100,9 @@ class Sensitivity:
         square, users = _negated(exp), self._program.users
         if square and square.name in ("square", "integer_pow"):
             return any(node.name in ("erf", "erfc") for node in users[square.inputs[0]])
-        return any(node.name == "expm1" for node in users[exp.inputs[0]])
+        # A derivative has the traceback of its function. An exp that the user wrote has its own.
+        beside = users[exp.inputs[0]]
+        return any(node.name == "expm1" and node.origin.traceback == exp.origin.traceback for node in beside)
 
     def _is_sum_of_products(self, value: Value, node: Node) -> bool:
         root = self._program.root(value, COPIES)
